@@ -167,7 +167,6 @@ def _set_aside(folder: Path) -> None:
 
 
 def _write(folder: Path, state: dict[str, Any], keep: int) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
     for leftover in [*folder.glob(".checkpoint-*.tmp"), *folder.glob(".tmp??????")]:
         leftover.unlink()
     files = _files(folder)
@@ -284,7 +283,7 @@ class CheckpointCallback(Callback):
         return fit
 
     def _on_signal(self, number: int, _: Any) -> None:
-        if self._signal and world_size() == 1:
+        if self._signal == number == signal.SIGINT and world_size() == 1:
             self._stop()  # a launcher passes signals on, so ranks can get one twice
         self._signal = number
 

@@ -86,12 +86,12 @@ def _score(network: Network, stream: Stream, n_tokens: int, batches: Any) -> Eva
         progress("Evaluating", n_tokens - 1, "tok") as bar,
     ):
         for x, y, skip in batches:
-            logprobs, guesses, _ = (t.cpu() for t in network.scores(x.to(device), y.to(device), skip=skip))
+            logprobs, right = (t.cpu() for t in network.scores(x.to(device), y.to(device), skip=skip)[:2])
             count = (y[:, skip:] != IGNORE).sum()
-            totals += torch.stack([-logprobs.double().sum(), (guesses[..., 0] == y[:, skip:]).sum(), count])
+            totals += torch.stack([-logprobs.double().sum(), right.sum(), count])
             bar.update(int(count))
-    nats, right, n = totals.tolist()
-    return Evaluation(nats / n, perplexity_of(nats / n), right / n, nats / math.log(2) / stream.n_bytes(), int(n))
+    nats, n_right, n = totals.tolist()
+    return Evaluation(nats / n, perplexity_of(nats / n), n_right / n, nats / math.log(2) / stream.n_bytes(), int(n))
 
 
 def evaluate(

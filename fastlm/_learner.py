@@ -23,15 +23,14 @@ from fastai.callback.progress import CSVLogger
 from fastai.callback.tracker import TrackerCallback
 from fastcore.basics import PrettyString
 from fastcore.foundation import L
-from fastcore.xtras import join_path_file
 
 from ._display import Table, check_counts, is_main_process, progress
 from ._distributed import from_main, join, world_size
 from ._lm import CausalLM
-from ._loader import TokenLoader, text_table
+from ._loader import TokenLoader
 from ._loop import LoopLearner
 from ._metrics import TokenMetric, token_metrics
-from ._models import evaluating
+from ._models import evaluating, setting
 from ._precision import Precision
 from ._scores import Scores, score_ids, token_texts
 from fastlm._state import (
@@ -44,24 +43,12 @@ from fastlm._state import (
     shape_differences,
     write_atomically,
 )
-from ._tokenizers import decode, vocab_digest
+from ._tokenizers import vocab_digest
 from ._tuning import faster_kernels, keeping_memory
 from ._vocabulary import n_rows
 from ._windows import IGNORE
 
-# %% ../nbs/48_learner.ipynb #bf0a0cae
-@contextmanager
-def _setting(thing: Any, **values: Any) -> Iterator[None]:
-    before = {name: getattr(thing, name) for name in values}
-    for name, value in values.items():
-        setattr(thing, name, value)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(thing, name, value)
-
-# %% ../nbs/48_learner.ipynb #5f73b9ff
+# %% ../nbs/48_learner.ipynb #776394c7
 class _Training(LoopLearner):
     lm: CausalLM
     _searching = False
@@ -129,7 +116,7 @@ class _Training(LoopLearner):
     ) -> None:
         "One cycle over `n_steps` optimizer steps, validating every `valid_every` and at the end. `options` go to `fit_one_cycle`."
         check_counts(n_steps=n_steps, valid_every=valid_every)
-        with _setting(self, _asked_steps=(n_steps, valid_every or n_steps)):
+        with setting(self, _asked_steps=(n_steps, valid_every or n_steps)):
             self.fit_one_cycle(1, lr_max, pct_start=pct_start, **options)
 
     def fine_tune(
@@ -166,10 +153,10 @@ class _Training(LoopLearner):
         steps = max(num_it, 6) + 1
         with (
             tempfile.TemporaryDirectory() as folder,
-            _setting(self.dls.train, passes=self.dls.train.passes),
+            setting(self.dls.train, passes=self.dls.train.passes),
             self.removed_cbs(self._loggers()),
         ):
-            with _setting(self, path=Path(folder), model_dir="models", _searching=True, _asked_steps=(steps, steps)):
+            with setting(self, path=Path(folder), model_dir="models", _searching=True, _asked_steps=(steps, steps)):
                 return super().lr_find(start_lr, end_lr, num_it, stop_div, show_plot and is_main_process(), **options)
 
     def _loggers(self) -> list[Any]:
@@ -221,10 +208,10 @@ class _Training(LoopLearner):
     def distrib_ctx(self, *_: Any, **__: Any) -> Iterator[Any]:
         yield self.to_distributed()
 
-# %% ../nbs/48_learner.ipynb #c841b106
+# %% ../nbs/48_learner.ipynb #e09c818a
 class _Saving(_Training):
     def _file(self, file: Any) -> Any:
-        return join_path_file(file, self.path / self.model_dir, ext=".pth")
+        return self.path / self.model_dir / f"{file}.pth" if isinstance(file, str | Path) else file
 
     def save(self, file: Any, with_opt: bool = True, **options: Any) -> Any:
         "Save the weights, and the optimizer if `with_opt`, as `path/model_dir/file.pth`."
@@ -288,7 +275,7 @@ class _Saving(_Training):
     def export(self, fname: Any = "export.pkl", **options: Any) -> None:
         "Pickle the Learner for `load_learner`. This Learner is left as it was, also if that fails."
         with (
-            _setting(self, dls=self.dls, opt=self.opt),
+            setting(self, dls=self.dls, opt=self.opt),
             self.removed_cbs([cb for cb in self.cbs if isinstance(cb, CSVLogger)]),
         ):
             super().export(fname, **options)
@@ -301,7 +288,7 @@ class _Saving(_Training):
         "See `CausalLM.save_pretrained`."
         return self.lm.save_pretrained(folder, adapter_only)
 
-# %% ../nbs/48_learner.ipynb #e0785d1e
+# %% ../nbs/48_learner.ipynb #7d918a13
 class CausalLMLearner(_Saving):
     "A fastai Learner for a causal language model; `lm` is its `CausalLM`."
 
@@ -354,29 +341,19 @@ class CausalLMLearner(_Saving):
                     "Use validate, top_losses or lm.score, or pass a few batches: dl=[dls.valid.one_batch()]."
                 )
             dl = [windows.batch(np.arange(at, min(at + bs, len(windows))), width) for at in range(0, len(windows), bs)]
-        with _setting(self, _logits_wanted=True), self.removed_cbs(self._loggers()):
+        with setting(self, _logits_wanted=True), self.removed_cbs(self._loggers()):
             return super().get_preds(dl=dl, reorder=False, **options)
 
     def show_results(
-        self,
-        ds_idx: int = 1,
-        dl: Any = None,
-        max_n: int = 4,
-        shuffle: bool = False,
-        trunc_at: int | None = 150,
-        show: bool = True,
-        **_: Any,
-    ) -> Table | None:
+        self, ds_idx: int = 1, dl: Any = None, max_n: int = 4, shuffle: bool = False, **options: Any
+    ) -> Any:
         "Show passages, and the model's best guess at each of their tokens."
         self._prepare()
         dl = (self.dls[ds_idx] if dl is None else dl).new(bs=max_n, shuffle=shuffle)
-        x, y = dl.one_batch()
+        batch = dl.one_batch()
         with evaluating(self.model):
-            guesses = self.model.scores(x, y)[1][..., 0].where(y != IGNORE, IGNORE)
-        rows = [
-            (*texts, decode(dl.tokenizer, guess)) for texts, guess in zip(dl.decode_batch((x, y), max_n), guesses.cpu())
-        ]
-        return text_table(["text", "target", "prediction"], rows, trunc_at, show)
+            guesses = self.model.scores(*batch, k=1)[2][..., 0]
+        return dl.show_results(batch, guesses, max_n, **options)
 
     def top_losses(self, k: int = 5) -> Scores:
         "The `k` validation passages with the highest mean loss, highest first; each has `text` and `loss`, and shows as `score` does."

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ._loss import head_scores, pick
+from ._loss import head_scores, logit_scores
 from ._models import evaluating, quiet_transformers, unwrapped
 from ._vocabulary import n_rows
 
@@ -58,11 +58,11 @@ class Network(nn.Module):
     def hidden(self, ids: Tensor) -> Tensor:
         return unwrapped(self.hf).base_model(input_ids=ids, use_cache=False).last_hidden_state
 
-    def scores(self, x: Tensor, y: Tensor, k: int = 1, skip: int = 0) -> list[Tensor]:
-        "For each position after the first `skip`: the log-probability of `y`, the `k` best guesses, and theirs."
+    def scores(self, x: Tensor, y: Tensor, k: int = 0, skip: int = 0) -> list[Tensor]:
+        "For each position after the first `skip`: the log-probability of `y`, whether it was guessed, the `k` best guesses, and theirs."
         y = y[:, skip:]
         if self.plain_head:
             flat = head_scores(self.hidden(x)[:, skip:].flatten(0, 1), self.head.weight, self.head.bias, y.flatten(), k)
         else:
-            flat = list(pick(self(x)[:, skip:].flatten(0, 1).float().log_softmax(1), y.flatten(), k))
+            flat = logit_scores(self(x)[:, skip:].flatten(0, 1), y.flatten(), k)
         return [tensor.unflatten(0, y.shape) for tensor in flat]

@@ -129,7 +129,7 @@ def score_ids(
     name = cache(lambda i: decode(tokenizer, [i]))
     with evaluating(network):
         for x, y, skip in strided(lambda start, end: array[start:end], len(ids), seq_len, max(1, seq_len // 2), 1):
-            logprobs, guesses, theirs = (
+            logprobs, _, guesses, theirs = (
                 t[0].tolist() for t in network.scores(x.to(device), y.to(device), k=3, skip=skip)
             )
             score.logprobs += logprobs

@@ -28,6 +28,7 @@ from ._vocabulary import n_rows
 def write_atomically(path: Path, write: Callable[[Path], None]) -> None:
     "Let `write` fill a temporary file, and give it `path`'s name once it is on disk."
     aside = path.with_name(f".{path.name}.tmp")
+    path.parent.mkdir(parents=True, exist_ok=True)
     try:
         write(aside)
         with open(aside, "r+b") as file:

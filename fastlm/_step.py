@@ -17,8 +17,9 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 
 from ._distributed import summed, world_size
-from ._loss import Sampler, head_loss, pick
+from ._loss import Sampler, head_loss, logit_scores
 from ._metrics import TokenLoss
+from ._models import setting
 from ._network import Network
 from ._optimizer import FusedAdamW
 from ._precision import Precision, autocast
@@ -32,7 +33,7 @@ class Forward(nn.Module):
         self, network: Network, sampler: Sampler | None = None, compile: bool | dict[str, Any] = False
     ) -> None:
         super().__init__()
-        self.network, self.sampler = network, sampler
+        self.network, self.sampler, self.compiled = network, sampler, bool(compile)
         self.roads: list[Callable[[Tensor], Tensor]] = [network.__call__, network.hidden]
         if compile:
             self.roads = [torch.compile(road, **{} if compile is True else compile) for road in self.roads]
@@ -40,7 +41,11 @@ class Forward(nn.Module):
     def forward(self, ids: Tensor, targets: Tensor | None = None, expected: Tensor | None = None) -> Tensor:
         if targets is None:
             return self.roads[0](ids)
-        hidden, head = self.roads[1](ids), self.network.head
+        head, embedding = self.network.head, self.network.hf.get_input_embeddings()
+        # A tied embedding's few rows are added to the head's gradient, rather than to a second table of zeros.
+        tied = ids.is_cpu and not self.compiled and type(embedding) is nn.Embedding and embedding.weight is head.weight
+        with setting(embedding, sparse=True) if tied else nullcontext():
+            hidden = self.roads[1](ids)
         problem = self.sampler(head.weight, head.bias, targets) if self.sampler else (head.weight, head.bias, targets)
         return head_loss(hidden, *problem, expected)
 
@@ -116,15 +121,12 @@ class StepLearner(Learner):
     def _token_means(self) -> dict[str, Tensor]:
         "This batch's accuracy and plain cross-entropy, whatever the loss function."
         if self._means is None:
-            self._set_means(*pick(self.pred.detach().flatten(0, 1).log_softmax(1), self.yb[0].flatten(), 1)[:2])
+            self._set_means(*logit_scores(self.pred.flatten(0, 1), self.yb[0].flatten())[:2])
         return self._means
 
-    def _set_means(self, logprobs: Tensor, guesses: Tensor) -> None:
+    def _set_means(self, logprobs: Tensor, right: Tensor) -> None:
         count = (self.yb[0] != IGNORE).sum().clamp(min=1)
-        self._means = {
-            "perplexity": -logprobs.sum() / count,
-            "accuracy": (guesses.flatten() == self.yb[0].flatten()).sum() / count,
-        }
+        self._means = {"perplexity": -logprobs.sum() / count, "accuracy": right.sum() / count}
 
     def _valid_batch(self) -> None:
         self._means = self.pred = None

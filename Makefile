@@ -1,0 +1,72 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+QUARTO ?= .quarto-env
+WITH_QUARTO := $(if $(shell command -v quarto),,micromamba run -p $(abspath $(QUARTO)))
+OLDEST := torch==2.6.0 torchvision==0.21.0 fastai==2.8.4 transformers==4.56.2
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test lint exported notebooks pytest export outputs docs dist test-versions test-oldest test-newest
+
+demo: $(VENV)/.installed
+	$(BIN)/fastlm demo
+
+test: lint exported notebooks pytest
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check nbs tests benchmarks tools
+	$(BIN)/mypy
+
+exported: $(VENV)/.dev
+	$(BIN)/python tools/check_export.py
+
+notebooks: $(VENV)/.dev
+	FASTLM_QUICK=1 OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
+
+pytest: $(VENV)/.dev
+	$(BIN)/pytest -n 2 -q
+
+export: $(VENV)/.dev
+	$(BIN)/ruff format -q nbs tests benchmarks tools
+	$(BIN)/nbdev-clean
+	$(BIN)/nbdev-export
+
+# Runs the notebooks in NBS at full size and stores their outputs.
+NBS ?= nbs/*.ipynb nbs/tutorials/*.ipynb
+outputs: $(VENV)/.dev
+	$(BIN)/python tools/save_outputs.py $(NBS)
+	$(BIN)/nbdev-clean
+
+docs: $(VENV)/.dev $(if $(WITH_QUARTO),$(QUARTO))
+	$(WITH_QUARTO) $(BIN)/nbdev-readme
+	$(WITH_QUARTO) $(BIN)/nbdev-docs --n-workers 0
+
+dist: $(VENV)/.dev
+	$(BIN)/python -m build
+
+test-versions: test-oldest test-newest
+
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install -q -e '.[test]' $(OLDEST)
+	.venv-oldest/bin/pytest -n 2 -q
+
+test-newest:
+	$(PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install -q --upgrade --upgrade-strategy eager -e '.[test]'
+	.venv-newest/bin/pytest -n 2 -q
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@ $(VENV)/.installed
+
+$(QUARTO):
+	micromamba create -y -q -p $(abspath $@) -c conda-forge quarto

@@ -1,0 +1,1 @@
+"""fastlm's benchmarks. Run `python -m benchmarks --help`."""

@@ -1,0 +1,51 @@
+"""Run benchmarks by name, or all of them, and print their tables."""
+
+import argparse
+import platform
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks import corpus, recipes, scaling, speed
+
+ALL = [
+    speed.training,
+    speed.no_dropout,
+    speed.memory,
+    speed.time_to_loss,
+    speed.inference,
+    speed.overhead,
+    corpus.tokenizing,
+    corpus.large_corpora,
+    recipes.wikitext,
+    recipes.nanogpt,
+    recipes.bpe,
+    recipes.gru,
+    recipes.new_language,
+    scaling.sampled_softmax,
+    scaling.lora,
+    scaling.processes,
+]
+
+
+def main() -> None:
+    named = {benchmark.__name__: benchmark for benchmark in ALL}
+    listing = "\n".join(f"  {name:16} {benchmark.__doc__}" for name, benchmark in named.items())
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks", epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "data", type=Path, help="a folder with tinyshakespeare.txt, wikitext-2-test.txt and eca-de-queiros/"
+    )
+    parser.add_argument("names", nargs="*", help="default: all")
+    parser.add_argument("--repeats", type=int, default=3, help="turns of each contender in the timed benchmarks")
+    args = parser.parse_intermixed_args()
+    if unknown := set(args.names) - set(named):
+        parser.error(f"no benchmark named {', '.join(unknown)}")
+    print(platform.platform(), *(f"{name} {version(name)}" for name in ("torch", "transformers", "fastai")), sep=", ")
+    for name in args.names or named:
+        print(f"\n## {name}: {named[name].__doc__}\n", flush=True)
+        named[name](str(args.data.resolve()), args.repeats)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,232 @@
+"""The same training job for fastlm and each peer: the same tokens, fp32, AdamW, and clipping at 1."""
+
+import statistics
+import time
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+WARM_UP = 2
+
+
+def now() -> float:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+@dataclass
+class Job:
+    data: str
+    steps: int = 6
+    bs: int = 4
+    seq_len: int = 256
+    dropout: float = 0.1
+    lr: float = 3e-4
+    options: dict[str, Any] = field(default_factory=dict)
+    ticks: list[float] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        set_seed(0)
+        self.file, self.tokenizer = Path(self.data, "tinyshakespeare.txt"), AutoTokenizer.from_pretrained("distilgpt2")
+        self.model = AutoModelForCausalLM.from_pretrained(
+            "distilgpt2", resid_pdrop=self.dropout, embd_pdrop=self.dropout, attn_pdrop=self.dropout
+        ).to(DEVICE)
+
+    def tick(self) -> None:
+        self.ticks.append(now())
+
+    def rows(self, valid: bool = False) -> torch.Tensor:
+        "The first 90% of the tokens, or the rest, in full rows."
+        ids = torch.tensor(self.tokenizer.encode(self.file.read_text(), verbose=False))
+        ids = ids[round(0.9 * len(ids)) :] if valid else ids[: round(0.9 * len(ids))]
+        return ids[: len(ids) // self.seq_len * self.seq_len].view(-1, self.seq_len)
+
+    def hf_options(self) -> dict[str, Any]:
+        from transformers import TrainerCallback
+
+        class Ticks(TrainerCallback):
+            def on_step_end(*_: Any, **__: Any) -> None:
+                self.tick()
+
+        return {"model": self.model, "callbacks": [Ticks()]}
+
+    def hf_arguments(self) -> dict[str, Any]:
+        return {
+            "output_dir": "out",
+            "max_steps": self.steps,
+            "per_device_train_batch_size": self.bs,
+            "per_device_eval_batch_size": self.bs,
+            "learning_rate": self.lr,
+            "save_strategy": "no",
+            "report_to": [],
+            "use_cpu": DEVICE == "cpu",
+            "bf16": False,
+            "gradient_checkpointing": False,
+            "disable_tqdm": True,
+        }
+
+
+def fastai_ticks(ticks: list[float], steps: int) -> Any:
+    "A callback that notes the end of each step, and stops the fit after `steps`."
+    from fastai.callback.core import Callback, CancelFitException
+
+    def after_batch(_: Callback) -> None:
+        ticks.append(now())
+        if len(ticks) >= steps:
+            raise CancelFitException
+
+    return Callback(after_batch=after_batch)
+
+
+def fastlm_learner(job: Job) -> Any:
+    from fastlm import CausalLMDataLoaders, causal_lm_learner
+
+    dls = CausalLMDataLoaders.from_file(job.file, job.tokenizer, bs=job.bs, seq_len=job.seq_len, seed=0)
+    return causal_lm_learner(dls, job.model, precision="fp32", **job.options)
+
+
+def fastlm(job: Job) -> None:
+    fastlm_learner(job).fit_steps(job.steps, job.lr, cbs=fastai_ticks(job.ticks, job.steps))
+
+
+def hf_trainer(job: Job) -> Any:
+    from transformers import Trainer, TrainingArguments
+
+    rows = [{"input_ids": row, "labels": row} for row in job.rows()]
+    return Trainer(args=TrainingArguments(**job.hf_arguments()), train_dataset=rows, **job.hf_options())
+
+
+def trainer(job: Job) -> None:
+    hf_trainer(job).train()
+
+
+def trl(job: Job) -> None:
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    rows, arguments = (
+        Dataset.from_dict({"input_ids": job.rows().tolist()}),
+        SFTConfig(max_length=job.seq_len, **job.hf_arguments()),
+    )
+    SFTTrainer(args=arguments, train_dataset=rows, processing_class=job.tokenizer, **job.hf_options()).train()
+
+
+def fastai(job: Job) -> None:
+    from fastai.text.all import Callback, CrossEntropyLossFlat, DataLoaders, GradientClip, Learner, LMDataLoader
+
+    loader = LMDataLoader([job.rows().flatten()], bs=job.bs, seq_len=job.seq_len)
+    logits = Callback(after_pred=lambda cb: setattr(cb.learn, "pred", cb.pred.logits))
+    job.model.config.use_cache = False
+    cbs = [logits, GradientClip(1.0), fastai_ticks(job.ticks, job.steps)]
+    Learner(DataLoaders(loader, loader, device=DEVICE), job.model, loss_func=CrossEntropyLossFlat(), cbs=cbs).fit(
+        1, job.lr
+    )
+
+
+def compiled_loop(job: Job) -> None:
+    model, rows = torch.compile(job.model.train()), job.rows().to(DEVICE)
+    optimizer = torch.optim.AdamW(model.parameters(), job.lr, fused=True)
+    for x in rows[torch.randperm(len(rows))].split(job.bs)[: job.steps]:
+        model(input_ids=x, labels=x, use_cache=False).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        job.tick()
+
+
+def rate(ticks: list[float], tokens: int) -> float:
+    "Tokens a second in the median step after the warm-up."
+    return tokens / statistics.median(b - a for a, b in pairwise(ticks[WARM_UP - 1 :]))
+
+
+def train(who: str, validate: bool = False, **settings: Any) -> dict[str, float]:
+    job = Job(**settings)
+    globals()[who](job)
+    result = {"tokens/s": rate(job.ticks, job.bs * job.seq_len)}
+    result["seconds"] = (job.ticks[-1] - job.ticks[0]) * job.steps / (job.steps - 1)
+    if validate:
+        job.options = {}
+        result["loss"] = fastlm_learner(job).validate()[0]
+    return result
+
+
+def limit() -> dict[str, float]:
+    "The best rate of a large matrix product, over distilgpt2's operations a token at 256 tokens a row."
+    a, b, out = (
+        torch.randn(2048 if DEVICE == "cpu" else 8192, 2048 if DEVICE == "cpu" else 8192, device=DEVICE)
+        for _ in range(3)
+    )
+    ticks = [now()]
+    for _ in range(20):
+        torch.mm(a, b, out=out)
+        ticks.append(now())
+    flops = 2 * len(a) ** 3 / min(end - start for start, end in pairwise(ticks))
+    layers, width, vocabulary = 6, 768, 50257
+    return {
+        "GFLOP/s": flops / 1e9,
+        "tokens/s": flops / (6 * (12 * layers * width**2 + vocabulary * width) + 12 * layers * width * 256),
+    }
+
+
+def validate(who: str, data: str, batches: int = 6) -> dict[str, float]:
+    job = Job(data)
+    rows = job.rows(valid=True)[: batches * job.bs]
+    if who == "trainer":
+        peer, items = hf_trainer(job), [{"input_ids": row, "labels": row} for row in rows]
+        score = lambda n: peer.evaluate(items[: n * job.bs])  # noqa: E731
+    else:
+        learn, pairs = fastlm_learner(job), [(x, x.roll(-1, 1)) for x in rows.split(job.bs)]
+        score = lambda n: learn.validate(dl=pairs[:n])  # noqa: E731
+    score(1)
+    start = now()
+    score(batches)
+    return {"tokens/s": rows.numel() / (now() - start)}
+
+
+def generate(who: str, data: str, n: int = 100) -> dict[str, float]:
+    from fastlm import load_lm
+
+    job, prompt = Job(data), "It was late when"
+    lm, ticks = load_lm(job.model, job.tokenizer), [now()]
+    for _ in range(4):
+        if who == "fastlm":
+            lm.generate(prompt, n, min_new_tokens=n)
+        else:
+            out = job.model.generate(
+                **job.tokenizer(prompt, return_tensors="pt").to(DEVICE),
+                max_new_tokens=n,
+                min_new_tokens=n,
+                do_sample=True,
+                temperature=0.8,
+                top_k=0,
+                top_p=0.95,
+            )
+            job.tokenizer.decode(out[0])
+        ticks.append(now())
+    return {"tokens/s": rate(ticks, n)}
+
+
+def loop_share(data: str) -> dict[str, float]:
+    "The share of a step that is not the forward pass, the backward pass or the update."
+    from fastai.callback.core import Callback
+
+    from fastlm import CausalLMDataLoaders, causal_lm_learner, gpt2_config, train_tokenizer
+
+    file = Path(data, "tinyshakespeare.txt")
+    dls = CausalLMDataLoaders.from_file(file, train_tokenizer(file, kind="char"), bs=12, seq_len=64)
+    learn, starts, ends, ticks = causal_lm_learner(dls, gpt2_config(n_layer=5, n_positions=64)), [], [], []
+    timer = Callback(before_batch=lambda _: starts.append(now()), after_step=lambda _: ends.append(now()))
+    timer.order = 99
+    learn.fit_steps(300, cbs=[timer, fastai_ticks(ticks, 300)])
+    work = sum(end - start for start, end in zip(starts[20:], ends[20:]))
+    return {
+        "parameters": learn.lm.model.num_parameters(),
+        "ms a step": (ticks[-1] - ticks[19]) / 0.28,
+        "share": 1 - work / (ticks[-1] - ticks[19]),
+    }

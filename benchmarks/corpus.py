@@ -1,0 +1,80 @@
+"""Text to stored tokens: its speed, and memory and time as the corpus grows."""
+
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.harness import compare, in_turn, run, table
+
+
+def write_corpus(data: str, folder: Path, megabytes: int, shape: str) -> None:
+    "Shakespeare and WikiText over and over, as one 'file', as one 'line', or as 'files' of 2,000 bytes."
+    text = b"".join(Path(data, name).read_bytes() for name in ("tinyshakespeare.txt", "wikitext-2-test.txt"))
+    text = text.replace(b"\n", b" ") if shape == "line" else text
+    size, count = (2000, megabytes * 500) if shape == "files" else (1_000_000, megabytes)
+    for i in range(count):
+        path = folder / (f"{i // 1000}/{i}.txt" if shape == "files" else "all.txt")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        at = i * size % (len(text) - size)
+        with open(path, "ab") as file:
+            file.write(text[at : at + size].decode(errors="ignore").encode())
+
+
+def build(folder: str, tokenizer: str, who: str = "fastlm") -> dict[str, float]:
+    from transformers import AutoTokenizer
+
+    loaded, size = (
+        AutoTokenizer.from_pretrained(tokenizer),
+        sum(file.stat().st_size for file in Path(folder).rglob("*.txt")),
+    )
+    if who == "fastlm":
+        from fastlm import CausalLMDataLoaders
+
+        def work() -> None:
+            CausalLMDataLoaders.from_folder(folder, loaded).one_batch()
+    else:
+        from datasets import load_dataset
+
+        def work() -> None:
+            rows = load_dataset("text", data_files=str(Path(folder, "all.txt")), keep_linebreaks=True)["train"]
+            rows.map(
+                lambda batch: loaded(batch["text"], return_attention_mask=False), batched=True, remove_columns="text"
+            )
+
+    start = time.perf_counter()
+    work()
+    built = time.perf_counter()
+    if who == "fastlm":
+        work()
+    return {
+        "MB/s": size / 1e6 / (built - start),
+        "seconds": built - start,
+        "reopen seconds": time.perf_counter() - built,
+    }
+
+
+def tokenizing(data: str, repeats: int) -> None:
+    "MB of text a second, from a 30 MB file to tokens on disk"
+    with tempfile.TemporaryDirectory() as folder:
+        write_corpus(data, Path(folder), 30, "file")
+        for tokenizer in ("distilgpt2", "HuggingFaceTB/SmolLM2-135M"):
+            print(f"{tokenizer}\n")
+            jobs = {
+                who: {"job": "corpus.build", "folder": folder, "tokenizer": tokenizer, "who": who}
+                for who in ("fastlm", "datasets.map")
+            }
+            compare(in_turn(repeats, jobs), "MB/s", "datasets.map")
+
+
+def large_corpora(data: str, repeats: int) -> None:
+    "peak memory and time from 20 MB to 2 GB, once each"
+    rows, keys = [], ["seconds", "reopen seconds", "peak_mb"]
+    for shape, megabytes in [
+        *((shape, size) for shape in ("file", "line", "files") for size in (20, 200)),
+        ("file", 2000),
+    ]:
+        with tempfile.TemporaryDirectory() as folder:
+            write_corpus(data, Path(folder), megabytes, shape)
+            result = run("corpus.build", folder=folder, tokenizer="distilgpt2")
+        rows.append([shape, megabytes, *(result[key] for key in keys)])
+    table(["shape", "MB", *keys], rows)

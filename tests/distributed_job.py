@@ -1,0 +1,72 @@
+"""What each process runs in test_distributed.py. Alone, it uses twice the batch size."""
+
+import os
+import sys
+
+import fastai.distributed  # noqa: F401
+import torch
+import torch.distributed as dist
+from fastai.text.all import SGD, Callback, CSVLogger, SaveModelCallback
+from helpers import TEXT, Fail, learner, loaders, weights
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+from fastlm import CheckpointCallback, train_tokenizer
+
+
+def scenarios(world):
+    tok, out = train_tokenizer([TEXT], 300), {"rows": [], "exchanges": []}
+
+    def count_exchanges(cb):
+        if world > 1:
+            cb.learn._forward.register_comm_hook(
+                None, lambda _, bucket: out["exchanges"].append(bucket.index()) or allreduce_hook(None, bucket)
+            )
+
+    def note_rows(cb):
+        if cb.training:
+            out["rows"].append([row for row in cb.yb[0].tolist() if max(row) >= 0])
+
+    learn = learner(loaders(tok, by_line=True, bs=4 // world), accum_steps=2, opt_func=SGD)
+    learn.freeze_to(2)
+    learn.fit_one_cycle(1, 0.1, cbs=Callback(before_fit=count_exchanges, before_batch=note_rows))
+    learn.unfreeze()
+    with learn.distrib_ctx():
+        learn.fit(1, 0.1, cbs=[SaveModelCallback(), CSVLogger()])
+    out |= {
+        "weights": weights(learn),
+        "figures": list(learn.validate()),
+        "suggestion": learn.lr_find(num_it=15, show_plot=False).valley,
+    }
+
+    # The last step has one row, so the second process has only filler, and a loss function that would give NaN on it.
+    dls = loaders(tok, seq_len=len(loaders(tok).train_ds.stream) // 7 + 1, bs=2 // world)
+    learn = learner(
+        dls,
+        settings={"n_positions": 512},
+        opt_func=SGD,
+        loss_func=lambda logits, y: torch.nn.functional.cross_entropy(logits.mT, y),
+    )
+    learn.fit(1, 0.1)
+    out |= {"uneven": weights(learn), "uneven figures": list(learn.final_record)}
+
+    for name, cbs in [
+        ("straight", []),
+        ("crashed", [CheckpointCallback("run", 2), Fail(3)]),
+        ("resumed", [CheckpointCallback("run", 2), Fail(4)]),
+    ]:
+        learn = learner(loaders(tok), settings={"resid_pdrop": 0.2})
+        torch.manual_seed(int(os.environ.get("RANK", 0)))
+        try:
+            learn.fit_steps(6, cbs=cbs)
+        except RuntimeError:
+            assert name == "crashed"
+        out[name] = weights(learn)
+    return out
+
+
+if __name__ == "__main__":
+    torch.save(scenarios(2), f"{sys.argv[1]}/rank{dist.get_rank()}.pt")
+    dist.barrier()
+    if sys.argv[2:] == ["die"]:
+        die = Callback(before_batch=lambda cb: os._exit(3) if cb.train_iter == 2 and dist.get_rank() else None)
+        learner(loaders(train_tokenizer([TEXT], 300))).fit(9, cbs=die)

@@ -1,0 +1,98 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from helpers import LINES, TEXT, learner, python, write
+
+import fastlm
+from fastlm._cli import main
+
+
+@pytest.fixture
+def cli(capsys, dls, monkeypatch):
+    monkeypatch.delenv("FASTLM_DEBUG", raising=False)
+    write({"train/a.txt": "\n".join(LINES[:60]), "valid/b.txt": "\n".join(LINES[60:])})
+    learner(dls).save_pretrained("base")
+
+    def run(line):
+        capsys.readouterr()
+        try:
+            status = main(line.split())
+        except SystemExit as exit:
+            status = exit.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_help_does_not_import_torch():
+    done = python("-X", "importtime", "-m", "fastlm", "train", "--help")
+    assert "--drop-mult" in done.stdout and "torch" not in done.stderr and "transformers" not in done.stderr
+    assert fastlm.__version__ in python("-m", "fastlm", "--version").stdout
+
+
+def test_train_generate_evaluate_report(cli):
+    status, out, err = cli("train corpus --model base --out out --epochs 2 --bs 4 --lr 1e-3:1e-2 --seed 0")
+    assert status == 0 and out.count("\n") == 1 and "valid_loss" in err and "\r" not in err
+    assert (
+        cli("generate out --prompt the --seed 1 --max-new-tokens 9")[1]
+        == fastlm.load_lm("out").generate("the", 9, seed=1) + "\n"
+    )
+    assert f"{json.loads(cli('evaluate out corpus/valid --json')[1])['perplexity']:.3f}" in out
+    assert json.loads(cli("report corpus --tokenizer base --json")[1])["train"]["files"] == 1
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--new-model tiny --vocab-size 280",
+        "--new-model gru --new-tokenizer char --lowercase --by-line",
+        "--model base --new-tokenizer bpe",
+        "--model base --lora 2 --adapter-only --sample the --sample-every 1",
+    ],
+)
+def test_other_kinds_of_training(cli, flags):
+    assert cli(f"train corpus/train/a.txt --out out --steps 2 --seq-len 16 {flags}")[0] == 0
+    assert cli("generate out --prompt the --max-new-tokens 2")[1].startswith("the")
+
+
+def test_a_model_is_never_overwritten_unasked(cli):
+    before = Path("base/model.safetensors").read_bytes()
+    status, _, err = cli("train corpus --model base --out base")
+    assert status == 1 and "--overwrite" in err and Path("base/model.safetensors").read_bytes() == before
+    assert (
+        cli("train corpus --model base --out base --overwrite")[0] == 0
+        and Path("base/model.safetensors").read_bytes() != before
+    )
+    first, again = (cli("train corpus --model base --out out --steps 3 --checkpoint-every 2") for _ in range(2))
+    assert first[:2] == again[:2] and "already finished" in again[2]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("train nowhere --model base --out out", "no file or folder"),
+        ("train corpus --model base --out corpus/train/a.txt/x", "is a file"),
+        ("train corpus --model base --out out --seq-len 99", "--seq-len 64"),
+        ("train corpus --model base --out out --bs 0", "at least 1"),
+        ("train corpus/train --model corpus --out out", "tokenizer"),
+        ("generate base --temperature -1", "negative"),
+        ("evaluate base latin.txt", "--encoding 'cp1252'"),
+    ],
+)
+def test_a_mistake_is_one_message(cli, line, message):
+    Path("latin.txt").write_bytes(b"caf\xe9 au lait")
+    status, out, err = cli(line)
+    assert status and not out and message in err and "Traceback" not in err and "valid_loss" not in err
+
+
+def test_an_ascii_locale_reads_and_prints_any_text(dls):
+    learner(dls, "gru").save_pretrained("gru")
+    write({"a.txt": "ação 日本 " + TEXT})
+    code = """import fastlm, transformers
+transformers.AutoModelForCausalLM.from_pretrained("gru")
+dls = fastlm.CausalLMDataLoaders.from_file("corpus/a.txt", "gru", shuffle=False)
+dls.show_batch()"""
+    done = python("-c", code, env=os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"})
+    assert "a\\xe7\\xe3o \\u65e5\\u672c" in done.stdout and "Warning" not in done.stderr

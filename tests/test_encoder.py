@@ -1,0 +1,122 @@
+import functools
+import sys
+
+import numpy as np
+import pytest
+from helpers import TEXT, WORDS
+from hypothesis import given
+from hypothesis import strategies as st
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
+
+from fastlm import _encoder, train_tokenizer
+from fastlm._encoder import Encoder
+from fastlm._fast_bpe import fast_bpe
+
+HARD = [
+    *WORDS,
+    *" " * 12,
+    "\n",
+    "\n\n",
+    "  ",
+    "\t",
+    "'s",
+    "'LL",
+    "1234567",
+    "é",
+    "e\u0301",
+    "日本語",
+    "。",
+    "🙂",
+    "👩‍👩‍👧",
+    "\u00a0",
+    "\u2028",
+    "\x85",
+    "\x1c",
+    "\u180e",
+    "\U00011f04",
+    "\U0001e5d0",
+    "²",
+    "...",
+    "<a b>",
+]
+hard_text = st.lists(st.sampled_from(HARD) | st.characters(codec="utf-8"), max_size=60).map("".join)
+
+
+@functools.cache
+def tokenizer_of(kind):
+    if kind == "gpt2":
+        return AutoTokenizer.from_pretrained("distilgpt2")
+    if kind == "char":
+        return train_tokenizer([TEXT], kind="char", lowercase=True)
+    if kind == "python":
+        return ByT5Tokenizer()
+    backend = Tokenizer(models.Unigram() if kind == "unigram" else models.BPE(unk_token="<unk>", fuse_unk=True))
+    if kind == "sentencepiece":
+        backend.pre_tokenizer = pre_tokenizers.Metaspace()
+    if kind == "unigram":
+        backend.normalizer, backend.pre_tokenizer = normalizers.NFKC(), pre_tokenizers.Metaspace()
+    if kind == "prefix":
+        backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    if kind == "digits":
+        backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"\p{N}{1,3}| ?\p{L}+|\s*\n+|\s+(?!\S)"), "isolated")
+    shared = dict(vocab_size=200, special_tokens=["<unk>", "<a b>"], show_progress=False)
+    backend.train_from_iterator(
+        [*TEXT.split("\n"), *HARD],
+        trainers.UnigramTrainer(unk_token="<unk>", **shared) if kind == "unigram" else trainers.BpeTrainer(**shared),
+    )
+    if kind == "sentencepiece":  # as Llama 2's: learned on words, and run on the text unsplit
+        backend.pre_tokenizer = None
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    return PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
+encoder_of = functools.cache(lambda kind: Encoder(tokenizer_of(kind)))
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "char", "sentencepiece", "unigram", "prefix", "digits", "python"])
+@given(hard_text)
+def test_parts_give_the_ids_of_the_whole(monkeypatch, kind, text):
+    monkeypatch.setattr(_encoder, "PART", 70)
+    text, encoder = (text + "the cat 12 ") * (1 + 3000 // (len(text) + 11)) + TEXT[:900], encoder_of(kind)
+    parts = list(encoder.parts([(text[:1500], False), (text[1500:], True)], "text"))
+    assert len(parts) > 1 or kind == "python"
+    assert (
+        np.concatenate(encoder.encode(parts)).tolist()
+        == tokenizer_of(kind)(text, add_special_tokens=False, verbose=False)["input_ids"]
+    )
+
+
+@given(hard_text)
+def test_the_fast_road_gives_the_same_ids(text):
+    encoder = encoder_of("gpt2")
+    assert not encoder.twin.takes(text) or encoder.twin.encode(text).tolist() == encoder.backend.encode(text).ids
+
+
+def test_the_fast_road_agrees_across_unicode():
+    encoder, taken = encoder_of("gpt2"), 0
+    for code in [
+        *range(0x2100),
+        *range(0x2100, 0xD800, 29),
+        *range(0xE000, 0x33000, 29),
+        *range(0x33000, sys.maxunicode, 9973),
+    ]:
+        text = "a{0}'s 1{0}  {0}\n".format(chr(code))
+        if encoder.twin.takes(text):
+            assert encoder.twin.encode(text).tolist() == encoder.backend.encode(text).ids, hex(code)
+            taken += 1
+    assert taken > 14_000
+
+
+def test_the_fast_road_is_only_for_tokenizers_that_it_matches(tok):
+    assert fast_bpe(tok.backend_tokenizer) and not fast_bpe(tokenizer_of("prefix").backend_tokenizer)
+    vocab = {symbol: i for i, symbol in enumerate([*pre_tokenizers.ByteLevel.alphabet(), "ab", "bc", "abc"])}
+    tok.backend_tokenizer.model = models.BPE(vocab, [("a", "b"), ("b", "c"), ("a", "bc")])  # "abc" is never reached
+    assert not fast_bpe(tok.backend_tokenizer)
+
+
+def test_text_with_no_safe_place_is_whole_up_to_a_limit(monkeypatch):
+    assert len(list(encoder_of("gpt2").parts([("a" * 90_000, True)], "text"))) == 1
+    monkeypatch.setattr(_encoder, "MAX_UNCUT", 50_000)
+    with pytest.raises(ValueError, match="big.txt.*50,000"):
+        list(encoder_of("gpt2").parts([("a" * 90_000, True)], "big.txt"))

@@ -1,0 +1,36 @@
+"""Run notebooks in a real kernel and store their outputs, without what only makes sense live."""
+
+import re
+import sys
+from pathlib import Path
+
+import nbformat
+from nbclient import NotebookClient
+
+
+def tidy(outputs: list[nbformat.NotebookNode]) -> list[nbformat.NotebookNode]:
+    kept = []
+    for output in outputs:
+        if output.output_type == "stream":
+            if output.name == "stderr":
+                continue  # warnings carry this machine's paths
+            output.text = re.sub(r"[^\n]*\r", "", output.text)  # finished bars
+            if not output.text.strip():
+                continue
+        elif "text/html" in output.data:
+            output.data.pop("text/markdown", None)  # fastprogress gives its HTML again in a code fence
+            if not output.data["text/html"].strip() or output.data["text/html"].lstrip().startswith("<style>"):
+                continue
+        kept.append(output)
+    return kept
+
+
+for path in map(Path, sys.argv[1:]):
+    notebook = nbformat.read(path, 4)
+    client = NotebookClient(notebook, timeout=1800, record_timing=False, coalesce_streams=True)
+    client.execute(cwd=path.parent)
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            cell.outputs = tidy(cell.outputs)
+    nbformat.write(notebook, path)
+    print(path)
