@@ -91,7 +91,7 @@ def _schedule(learn: Any) -> dict[str, Any]:
         "optimizer": type(learn.opt).__name__,
         "grad_clip": learn.grad_clip,
         "trainable weights": sum(p.numel() for p in learn.model.parameters() if p.requires_grad),
-        "drop_mult": learn.lm._facts["settings"]["drop_mult"],
+        "drop_mult": learn._drop_mult,
         "sampled_softmax": learn._sampler is not None,
     }
 

@@ -6,6 +6,7 @@
 __all__ = ['split_layers', 'causal_lm_learner']
 
 # %% ../nbs/49_factory.ipynb #f93f5156
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -62,6 +63,16 @@ def _make_trainable(lm: CausalLM, lora: Any, base_format: str) -> None:
             )
         p.requires_grad_(id(p) in trainable)
 
+
+def _recompute_blocks(model: Any) -> None:
+    enable = (
+        getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    )  # its earlier name
+    enable({"use_reentrant": False})
+    # transformers also makes the inputs need gradients, which would run the backward pass through frozen blocks.
+    with suppress(AttributeError):
+        model.disable_input_require_grads()
+
 # %% ../nbs/49_factory.ipynb #9176588e
 def causal_lm_learner(
     dls: Any,
@@ -93,10 +104,10 @@ def causal_lm_learner(
     lm = CausalLM(model.model if isinstance(model, CausalLM) else model, tokenizer, model_kwargs)
     for dl in dls.loaders:
         dl.fit_context(context_length(lm.model))
-    if grad_checkpoint:
-        lm.model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
     scale_dropout(lm.model, drop_mult)
     _make_trainable(lm, lora, asked.on(dls.device) if dls.device.type == "cuda" else "fp32")
+    if grad_checkpoint:
+        _recompute_blocks(unwrapped(lm.model))
     settings = {
         "loss_func": TokenLoss(),
         "opt_func": FusedAdamW,
@@ -115,6 +126,7 @@ def causal_lm_learner(
         asked,
         compile,
     )
+    learn._drop_mult = float(drop_mult)
     if hasattr(learn, "recorder"):
         learn.recorder.loss, learn.recorder.smooth_loss = TokenMetric("loss"), SmoothLoss()
     if sampled_softmax:

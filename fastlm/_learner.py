@@ -51,7 +51,7 @@ from ._windows import IGNORE
 # %% ../nbs/48_learner.ipynb #776394c7
 class _Training(LoopLearner):
     lm: CausalLM
-    _searching = False
+    _searching, _drop_mult = False, 1.0
 
     def _prepare(self) -> None:
         if not isinstance(self.dls.train, TokenLoader):
@@ -85,7 +85,11 @@ class _Training(LoopLearner):
     def _train_steps(self) -> None:
         if not self._searching:
             self.lm._facts.pop("validation", None)  # the figures no longer describe the weights
-        super()._train_steps()
+        try:
+            super()._train_steps()
+        finally:  # the losses waited on the device; fastai's plots need them on the CPU
+            if hasattr(self, "recorder"):
+                self.recorder.losses[:] = [loss.cpu() for loss in self.recorder.losses]
 
     def fit(
         self,
@@ -222,7 +226,7 @@ class _Saving(_Training):
             "fastlm": FORMAT,
             "identity": identity(self.lm.model, self.dls),
             "model": self.model.state_dict(),
-            "facts": self.lm._facts,
+            "facts": plain(self.lm._facts),
         }
         if with_opt and self.opt is not None:
             state["opt"] = plain(self.opt.state_dict())
@@ -282,7 +286,9 @@ class _Saving(_Training):
 
     def __getstate__(self) -> dict[str, Any]:
         passing = ("_forward", "_plan", "_skips", "_means", "scaler", "loss_grad", "_finished_fits")
-        return {name: value for name, value in super().__getstate__().items() if name not in passing}
+        return {name: value for name, value in super().__getstate__().items() if name not in passing} | {
+            "_export_format": 1
+        }
 
     def save_pretrained(self, folder: str | Path, adapter_only: bool = False) -> Path:
         "See `CausalLM.save_pretrained`."

@@ -21,7 +21,7 @@ from fastcore.foundation import L
 from torch import Tensor
 
 from ._decoding import ReadOptions
-from ._display import Table, check_counts, show
+from ._display import Table, check_counts, show, warn
 from ._report import Report, describe, leaked_share, make_report
 from ._store import Store
 from ._stream import Stream
@@ -138,6 +138,11 @@ class TokenLoader(TfmdDL):
             items = list(source.tls[0])
             if all(isinstance(item, Path) for item in items):
                 items.sort()
+            elif isinstance(items[0], str) and os.path.isfile(items[0][:1000]):
+                warn(
+                    f"The item {items[0]!r} names a file, but a str item is taken as the text itself. Use Path items "
+                    "to read files."
+                )
             source = self.store.stream(items, "validation split" if source.split_idx else "training split")
         elif not isinstance(source, Stream):
             source = self.store.stream(source, "test set")

@@ -97,7 +97,7 @@ def save_folder(
         except SafetensorError as error:
             raise OSError(f"Cannot save in {folder}: {error}. Free some space, or name another folder.") from None
         tokenizer.save_pretrained(aside)
-        _forget_paths(Path(aside, "tokenizer_config.json"))
+        _make_portable(Path(aside, "tokenizer_config.json"))
         card, theirs = Path(aside, "README.md"), folder / "README.md"
         card.write_text(model_card(facts, adapter_only), encoding="utf-8")
         if theirs.exists() and _SIGNATURE.encode() not in theirs.read_bytes():
@@ -110,7 +110,7 @@ def save_folder(
             (folder / name).unlink()
 
 
-def _forget_paths(path: Path) -> None:
+def _make_portable(path: Path) -> None:
     "transformers writes down where a tokenizer's files were, and which token was used to fetch them."
     settings = json.loads(path.read_text(encoding="utf-8"))
     kept = {
@@ -118,4 +118,6 @@ def _forget_paths(path: Path) -> None:
         for key, value in settings.items()
         if key not in ("name_or_path", "token", "cache_dir") and not key.endswith("_file")
     }
+    if kept.get("tokenizer_class") == "TokenizersBackend":
+        kept["tokenizer_class"] = "PreTrainedTokenizerFast"  # a name that transformers 4 knows too
     path.write_text(json.dumps(kept, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -27,12 +27,13 @@ def _own_tokenizer(
 ) -> PreTrainedTokenizerBase | None:
     if (known := getattr(model, "_fastlm_tokenizer", None)) is not None:
         return known
-    if not model.name_or_path or model.name_or_path == tokenizer.name_or_path:
+    if not model.name_or_path:
         return None
     try:
         own = open_tokenizer(model.name_or_path, **hub_options(options))
     except (OSError, ValueError, TypeError):
-        return None  # the checkpoint has no tokenizer
+        notice(f"No tokenizer loads from {model.name_or_path}, so the one given is taken to be the model's own.")
+        return None
     resized = n_rows(model) < own.vocab_size or n_rows(model) == id_count(tokenizer) > id_count(own) + 1024
     return None if resized or len(own) <= len(own.all_special_tokens) else own
 

@@ -144,3 +144,11 @@ def test_a_folder_without_a_tokenizer_is_refused(dls):
     shutil.rmtree("out")
     with pytest.raises(FileNotFoundError):
         load_lm(Path("out"))
+
+
+def test_a_retrained_tokenizer_that_keeps_the_checkpoints_name_is_carried_over(dls, capsys):
+    retrained = load_tokenizer(learner(dls).save_pretrained("base")).train_new_from_iterator(
+        ["gato tapete janela"] * 3, 300
+    )
+    causal_lm_learner(loaders(retrained), "base")
+    assert retrained.name_or_path == "base" and "carried over" in capsys.readouterr().err

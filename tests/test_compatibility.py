@@ -1,0 +1,85 @@
+"""What users have stored, and the names that they have written programs against."""
+
+import json
+import pickletools
+import re
+import shutil
+import zipfile
+from pathlib import Path
+
+import fastai.text.all
+import pytest
+from helpers import Fail, learner
+
+import fastlm
+from fastlm import CausalLMDataLoaders, CheckpointCallback, SampleCallback, causal_lm_learner, load_lm
+
+FIXTURES = Path(__file__).with_name("fixtures") / "format-1"
+EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
+
+
+def fixture_learner():
+    dls = CausalLMDataLoaders.from_texts(
+        [EXPECTED["text"]], FIXTURES / "gpt2", [EXPECTED["text"]], bs=2, seq_len=8, seed=0, device="cpu"
+    )
+    return causal_lm_learner(dls, FIXTURES / "gpt2", path=FIXTURES)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gru"])
+def test_a_saved_model_opens(name):
+    assert load_lm(FIXTURES / name).evaluate(EXPECTED["text"]).loss == pytest.approx(EXPECTED[name], abs=1e-4)
+
+
+def test_a_checkpoint_resumes():
+    learn = fixture_learner()
+    learn.fit_steps(6, 1e-2, cbs=[CheckpointCallback(shutil.copytree(FIXTURES / "run", "run")), Fail(3)])
+    assert learn.validate()[0] == pytest.approx(EXPECTED["trained"], abs=1e-4)
+
+
+def test_a_file_from_learn_save_opens():
+    assert fixture_learner().load("trained").validate()[0] == pytest.approx(EXPECTED["trained"], abs=1e-4)
+
+
+KEPT_PATHS = set(
+    """
+_checkpoint.CheckpointCallback _data.CausalLMDataLoaders _decoding.ReadOptions _factory.split_layers _gru.GRUBody _gru.GRUConfig
+_gru.GRUForCausalLM _learner.CausalLMLearner _lm.CausalLM _loader.TokenLoader _loss.Sampler _metrics.SmoothLoss _metrics.TokenLoss
+_metrics.TokenMetric _network.Network _optimizer.FusedAdamW _precision.Precision _progress.TokenProgress _samples.SampleCallback
+_store.Store _stream.Origin _stream.Stream _windows.Windows
+""".split()
+)
+
+
+def test_an_export_names_only_paths_that_are_kept(dls):
+    learn = learner(dls, "gru", sampled_softmax=True, cbs=[CheckpointCallback("run"), SampleCallback("a", 99)])
+    learn.fit(1)
+    learn.export()
+    with zipfile.ZipFile("export.pkl") as archive:
+        data = archive.read("export/data.pkl")
+    named = {
+        arg.replace(" ", ".")
+        for op, arg, _ in pickletools.genops(data)
+        if op.name == "GLOBAL" and arg.startswith("fastlm")
+    }
+    assert named == {f"fastlm.{path}" for path in KEPT_PATHS}
+
+
+def test_public_names_load_and_shadow_none_of_fastais():
+    assert all(getattr(fastlm, name).__doc__ for name in fastlm.__all__) and not set(fastlm.__all__) & set(
+        dir(fastai.text.all)
+    )
+
+
+def test_imports_run_one_way():
+    sources = {path.stem: path.read_text(encoding="utf-8") for path in Path(fastlm.__file__).parent.glob("*.py")}
+    number = {
+        name: int(found[1])
+        for name, text in sources.items()
+        if (found := re.search(r"File to edit: \.\./nbs/(\d+)", text))
+    }
+    assert len(number) > 40
+    for name in number:
+        assert all(
+            number[other] < number[name] for other in re.findall(r"^from \.(\w+) import", sources[name], re.M)
+        ), name
+        assert number[name] > number["_store"] or "from fastai" not in sources[name]
