@@ -94,7 +94,7 @@ def new_language(folder: str, start: str) -> dict[str, float]:
     dls = CausalLMDataLoaders.from_texts(
         sorted(Path(folder, "train").iterdir()), tokenizer, valid, bs=4, seq_len=256, seed=0
     )
-    learn = causal_lm_learner(dls, "distilgpt2")
+    learn = causal_lm_learner(dls, "distilgpt2", drop_mult=0)
     if start == "mean row":
         known = AutoTokenizer.from_pretrained("distilgpt2").get_vocab()
         mean = AutoModelForCausalLM.from_pretrained("distilgpt2").get_input_embeddings().weight.data.mean(0)

@@ -34,7 +34,9 @@ def _defaults(lm: CausalLM) -> dict[str, Any]:
         return {"lr": 1e-3}
     if lm._facts["new"]:
         return {"lr": 4e-3 * min(1, 128 / lm.model.get_input_embeddings().weight.shape[1]) ** 0.5, "wd": 0.1}
-    return {"lr": slice(3e-4, 2e-3) if lm._facts["moved"] else 1e-4}
+    if not lm._facts["moved"]:
+        return {"lr": 1e-4}
+    return {"lr": [3e-4] * (len(layer_groups(lm.model)) - 1) + [4e-3], "moms": (0.85, 0.7, 0.85)}
 
 
 def split_layers(network: Network) -> list[list[nn.Parameter]]:
@@ -114,6 +116,8 @@ def causal_lm_learner(
         "splitter": split_layers,
         "train_bn": False,
     } | _defaults(lm)
+    if learner_kwargs.get("splitter") and isinstance(settings["lr"], list):
+        settings["lr"] = slice(3e-3)  # the groups are the user's
     learn = CausalLMLearner(
         dls,
         Network(lm.model.to(dls.device)),

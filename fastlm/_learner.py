@@ -134,15 +134,17 @@ class _Training(LoopLearner):
         **options: Any,
     ) -> None:
         "Train the last group for `freeze_epochs`, then all groups for `epochs`, at rates from `base_lr / 2` down by `lr_mult`."
-        base_lr = base_lr or 2 * float(self.lr.stop if isinstance(self.lr, slice) else np.max(self.lr))
+        if base_lr is None and not isinstance(self.lr, float):
+            frozen = unfrozen = self.lr  # a rate for each group already
+        else:
+            base_lr = base_lr or 2 * self.lr
+            frozen, unfrozen = slice(base_lr), slice(base_lr / 2 / lr_mult, base_lr / 2)
         if freeze_epochs:
             self.freeze()
-            self.fit_one_cycle(freeze_epochs, slice(base_lr), pct_start=0.99, **options)
+            self.fit_one_cycle(freeze_epochs, frozen, pct_start=0.99, **options)
         self.unfreeze()
         if epochs or not freeze_epochs:
-            self.fit_one_cycle(
-                epochs, slice(base_lr / 2 / lr_mult, base_lr / 2), pct_start=pct_start, div=div, **options
-            )
+            self.fit_one_cycle(epochs, unfrozen, pct_start=pct_start, div=div, **options)
 
     def lr_find(
         self,

@@ -97,7 +97,7 @@ def file_pieces(path: str, options: ReadOptions, notes: Counter[str]) -> Iterato
         return iter(())
     if kind in ("csv", "tsv"):
         texts = table_texts(chunks, path, kind, options, notes)
-    elif kind == "json":
+    elif kind == "json" or (kind == "jsonl" and re.match(r"\s*\[\s*\{", head)):
         texts = record_texts(json_values(chunks, path), path, options, notes)
     elif kind in ("jsonl", "ndjson") or (not kind and _WIKI_JSON.match(head)):
         texts = record_texts(json_lines(chunks, path, options, notes), path, options, notes)

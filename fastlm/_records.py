@@ -28,11 +28,11 @@ def fold(name: Any) -> str:
 
 
 def _amount_of_text(cells: Iterable[Any]) -> int:
-    return sum(
-        len(c.strip())
-        for c in cells
-        if isinstance(c, str) and not NUMBER.match(c[:100]) and fold(c[:9]) not in ("true", "false")
-    )
+    "The characters in a column of words; 0 for one of numbers, even with the odd 'n/a' in it."
+    filled = [cell for cell in cells if isinstance(cell, str) and cell.strip()]
+    words = [cell for cell in filled if not NUMBER.match(cell[:100]) and fold(cell[:9]) not in ("true", "false")]
+    stray = 2 * len(words) < len(filled) and all(len(cell) < 12 for cell in words)
+    return 0 if stray else sum(map(len, words))
 
 
 def choose_column(

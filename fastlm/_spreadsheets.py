@@ -20,10 +20,14 @@ from ._records import NUMBER, SAMPLE_ROWS, choose_column, fold
 Row = tuple[int, list[str] | csv.Error]
 
 
-def _rows(lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[Row]:
+def _rows(lines: Iterable[str], delimiter: str, quoted: bool, spaced: bool = False) -> Iterator[Row]:
     "Each row with the line it starts on; the error in place of a row that does not parse."
     reader = csv.reader(
-        lines, delimiter=delimiter, quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE, strict=True
+        lines,
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        strict=True,
+        skipinitialspace=spaced,
     )
     while True:
         line = reader.line_num + 1
@@ -108,13 +112,25 @@ def table_texts(
         size += len(text)
         if size > 1 << 16 and len(head) > 20:
             break
-    delimiters = options.delimiter or ("\t" if kind == "tsv" else ",;\t|")
+    misnamed = (
+        bool(head)
+        and "\t" not in head[0]
+        and "text" in re.split('[,;"\n]', head[0].lower())
+        and bool(re.search("[,;]", head[0]))
+    )
+    delimiters = options.delimiter or ("\t" if kind == "tsv" and not misnamed else ",;\t|")
     if head and (declared := re.fullmatch(r'"?sep=(.)"?\n', head[0], re.I)):  # Excel's first line
         delimiters, head[0] = options.delimiter or declared[1], "\n"
     quoted = options.quoted
     if quoted is None:  # many TSV writers quote nothing, so a cell may just begin with a quotation mark
-        quoted = kind == "csv" or not any(
-            "expected after" in str(row) for _, row in _rows(head, delimiters[0], True) if isinstance(row, csv.Error)
+        quoted = (
+            kind == "csv"
+            or misnamed
+            or not any(
+                "expected after" in str(row)
+                for _, row in _rows(head, delimiters[0], True)
+                if isinstance(row, csv.Error)
+            )
         )
     samples = {d: rows for d in delimiters if (rows := _sample(head, d, quoted))}
     if not samples:
@@ -130,7 +146,8 @@ def table_texts(
     header_line = sample[at][0] if at >= 0 else 0
     if at > 0:
         notes["title rows above a header"] += at
-    for line, row in _rows(chain(head, lines), delimiter, quoted):
+    spaced = at >= 0 and len(names) > 1 and all(name.startswith(" ") for name in names[1:])  # as in "id, text"
+    for line, row in _rows(chain(head, lines), delimiter, quoted, spaced):
         if line <= header_line:
             continue
         if isinstance(row, csv.Error):

@@ -117,8 +117,11 @@ def open_tokenizer(name: str | Path, **options: Any) -> PreTrainedTokenizerBase:
     "The tokenizer at `name`, as it was saved. Code that comes with it runs only under `trust_remote_code=True`."
     path = Path(name := locate(name))
     trust = options.pop("trust_remote_code", False)
-    described = (path / "tokenizer_config.json").exists() or (
-        (path / "config.json").exists() and not any(path.glob("*-vocab.json"))
+    usual = any(any(path.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model"))
+    described = (
+        "subfolder" in options
+        or (path / "tokenizer_config.json").exists()
+        or (usual and (path / "config.json").exists())
     )
     if path.exists() and not described:
         return _from_bare_files(path, options)

@@ -42,6 +42,9 @@ FORMS = {
     "excel.csv": "sep=;\n" + as_csv(ROWS, delimiter=";"),
     "one-column.csv": as_csv([["text"], *([doc] for doc in DOCS)]),
     "other-name.csv": as_csv([["n", "texto"], *enumerate(DOCS)]),
+    "spaced.csv": "id, text\n" + "".join(f"1, {as_csv([[doc]])}" for doc in DOCS),
+    "misnamed.tsv": as_csv(ROWS),
+    "misnamed.jsonl": json.dumps([{"text": doc} for doc in DOCS]),
     "a.tsv": as_csv(ROWS, delimiter="\t"),
     "a.jsonl": "".join(json.dumps({"id": 1, "TEXT": doc}) + "\n\n" for doc in DOCS),
     "a.json": json.dumps([{"text": doc} for doc in DOCS], indent=1),
@@ -144,6 +147,10 @@ def test_long_cells_and_the_record_limit(monkeypatch):
 
 def test_an_unquoted_tsv_keeps_its_quotation_marks():
     assert read("a.tsv", 'id\ttext\n1\t"Go," she said\n') == ['"Go," she said']
+
+
+def test_a_stray_word_does_not_make_numbers_a_text_column():
+    assert read("a.csv", "n,body\n1,a b\nn/a,c\n3,d\n") == ["a b", "c", "d"]
 
 
 def test_a_binary_file_is_noted():

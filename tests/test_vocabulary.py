@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers as hf
+from fastai.callback.core import Callback
 from helpers import EOT, TEXT, config, learner, loaders, write
 from tokenizers import ByteLevelBPETokenizer
 
@@ -139,11 +140,19 @@ def test_a_new_vocabulary_of_the_same_size_is_carried_over(tok, dls, name, capsy
 
 def test_a_folder_without_a_tokenizer_is_refused(dls):
     learner(dls).lm.model.save_pretrained("out")
-    with pytest.raises((ValueError, OSError, TypeError), match="tokenizer"):
+    with pytest.raises(ValueError, match="tokenizer"):
         load_lm("out")
     shutil.rmtree("out")
     with pytest.raises(FileNotFoundError):
         load_lm(Path("out"))
+
+
+def test_a_moved_model_is_fine_tuned_embeddings_first(dls):
+    learn, seen = causal_lm_learner(loaders(train_tokenizer([TEXT], 280)), learner(dls).save_pretrained("old")), []
+    learn.fine_tune(
+        1, cbs=Callback(before_fit=lambda cb: seen.append(sum(p.requires_grad for p in cb.model.parameters())))
+    )
+    assert seen == [2, 52] and learn.recorder.values[-1][1] < 5.5
 
 
 def test_a_retrained_tokenizer_that_keeps_the_checkpoints_name_is_carried_over(dls, capsys):
