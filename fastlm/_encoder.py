@@ -56,14 +56,18 @@ class Cutter:
         window = text[start : start + 4 * self.margin]
         whole = self.backend.encode(window, add_special_tokens=False)
         ids, offsets, words, tokens = whole.ids, whole.offsets, whole.word_ids, whole.tokens
-        for i in range(1, len(ids)):
+
+        def new_word(i: int) -> bool:
+            # Within a run of digits or spaces, where words start can depend on text outside the window.
+            at = min(offsets[i - 1][1], len(window) - 1)
+            return words[i - 1] != words[i] and _kind(window[at - 1]) not in (0, _kind(window[at]))
+
+        for i in sorted(range(1, len(ids)), key=lambda i: not new_word(i)):
             at = offsets[i - 1][1]
             if not self.margin <= at <= len(window) - self.margin or offsets[i][0] < at:
                 continue
-            # Within a run of digits or spaces, where words start can depend on text outside the window.
-            new_word = words[i - 1] != words[i] and _kind(window[at - 1]) not in (0, _kind(window[at]))
-            if not new_word:
-                if window[at - 1].isspace() or window[at - 1].isnumeric() or self.joinable is None:
+            if not new_word(i):
+                if _kind(window[at - 1]) in (0, 2) or self.joinable is None:
                     continue
                 if tokens[i - 1][-1] + tokens[i][0] in self.joinable:
                     continue
@@ -170,7 +174,7 @@ class Encoder:
         if self.backend is None:
             return [np.array(encode(self.tokenizer, text), np.uint32) for text in texts]
         self.seen += sum(map(len, texts))
-        twin = self.twin if self.seen > 400_000 else None  # building it takes longer than a small corpus does
+        twin = self.twin if self.seen > 300_000 else None  # building it takes longer than a small corpus does
         quick = [i for i, text in enumerate(texts) if twin.takes(text)] if twin else []
         found: dict[int, np.ndarray] = {}
         if twin and quick:

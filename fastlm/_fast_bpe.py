@@ -14,7 +14,7 @@ import tiktoken
 from tokenizers import Regex, Tokenizer, normalizers
 
 # %% ../nbs/07_fast_bpe.ipynb #8bdaaed8
-_GPT2_WORDS = r"'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_GPT2_WORDS = r"(?>'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+)|\s+(?!\S)|\s+"
 
 
 def byte_symbols() -> list[str]:
@@ -49,7 +49,9 @@ class FastBpe:
     "Encodes the texts that it `takes` exactly as `backend` does."
 
     def __init__(self, backend: Tokenizer, ranks: dict[bytes, int]) -> None:
-        self.encoding = tiktoken.Encoding("fastlm", pat_str=_GPT2_WORDS, mergeable_ranks=ranks, special_tokens={})
+        # Never allowed, so never used. With no special token at all, tiktoken looks for one at every position.
+        unused = {"<|unused|>": max(ranks.values()) + 1}
+        self.encoding = tiktoken.Encoding("fastlm", pat_str=_GPT2_WORDS, mergeable_ranks=ranks, special_tokens=unused)
         added = [re.escape(token.content) for token in backend.get_added_tokens_decoder().values()]
         self.added = re.compile("|".join(added)) if added else None
         self.verdicts = np.zeros(0x110000, np.uint8)  # 0: not asked yet, 1: agreed, 2: disputed

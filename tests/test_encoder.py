@@ -39,6 +39,7 @@ HARD = [
     "²",
     "...",
     "<a b>",
+    "<|unused|>",
 ]
 hard_text = st.lists(st.sampled_from(HARD) | st.characters(codec="utf-8"), max_size=60).map("".join)
 

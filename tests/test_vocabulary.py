@@ -1,3 +1,4 @@
+import math
 import shutil
 from pathlib import Path
 
@@ -148,11 +149,14 @@ def test_a_folder_without_a_tokenizer_is_refused(dls):
 
 
 def test_a_moved_model_is_fine_tuned_embeddings_first(dls):
-    learn, seen = causal_lm_learner(loaders(train_tokenizer([TEXT], 280)), learner(dls).save_pretrained("old")), []
+    learn, seen = (
+        causal_lm_learner(loaders(train_tokenizer([TEXT], kind="char")), learner(dls).save_pretrained("old")),
+        [],
+    )
     learn.fine_tune(
         1, cbs=Callback(before_fit=lambda cb: seen.append(sum(p.requires_grad for p in cb.model.parameters())))
     )
-    assert seen == [2, 52] and learn.recorder.values[-1][1] < 5.5
+    assert seen == [2, 52] and learn.recorder.values[-1][1] < math.log(len(learn.lm.tokenizer)) - 0.1
 
 
 def test_a_retrained_tokenizer_that_keeps_the_checkpoints_name_is_carried_over(dls, capsys):
