@@ -132,6 +132,11 @@ class Encoder:
     def twin(self) -> FastBpe | None:
         return fast_bpe(self.backend) if self.backend else None
 
+    @property
+    def stretch(self) -> int:
+        "How much longer parts and batches are on the fast road, where finding cuts would otherwise take a fifth of the time."
+        return 4 if vars(self).get("twin") else 1
+
     @cached_property
     def lost_bytes(self) -> bytes:
         "The bytes that a byte-level vocabulary lacks, and so drops without a trace."
@@ -160,7 +165,7 @@ class Encoder:
                 if cut := self.cutter and self.cutter.near(held, look):
                     yield Part(lead + held[start : cut[0]], False, len(lead), lead_ids)
                     start, lead, lead_ids = cut
-                    look = start + PART
+                    look = start + PART * self.stretch
                 else:
                     look += 64 + (look - start - PART) // 64
             held, look = held[start:], look - start

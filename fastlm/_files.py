@@ -10,6 +10,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from pathlib import Path
 
 from ._display import notice, some, warn
@@ -41,7 +42,7 @@ def _walk(folder: str, above: frozenset[str]) -> Iterator[os.DirEntry[str]]:
     if real in above:
         return  # a link back to a folder that is being walked
     with os.scandir(folder) as listing:
-        entries = sorted(listing, key=lambda entry: entry.name)
+        entries = sorted(listing, key=attrgetter("name"))
     for entry in entries:
         if entry.name.startswith(".") or entry.name == "__MACOSX":
             continue
@@ -62,7 +63,7 @@ def find_files(folder: str | Path, extensions: str | Iterable[str] = ()) -> Foun
     for entry in _walk(folder, frozenset()):
         if not entry.is_file():
             found.skipped.setdefault("broken link or special file", []).append(entry.path)
-        elif file_kind(entry.name)[0] in kinds:
+        elif entry.name.endswith(".txt") or file_kind(entry.name)[0] in kinds:
             found.files.append(entry.path)
         else:
             found.skipped.setdefault("not a known kind of text file (see extensions=)", []).append(entry.path)

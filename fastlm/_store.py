@@ -97,7 +97,7 @@ def _hash(data: bytes) -> bytes:
 def _file_unit(path: str) -> _Unit:
     status = os.stat(path)
     key = f"{path}\0{status.st_size}\0{status.st_mtime_ns}\0{status.st_ctime_ns}"
-    return _Unit(_hash(key.encode(errors="surrogatepass")), path, status.st_size, status.st_ctime_ns)
+    return _Unit(_hash(key.encode("utf-8", "surrogatepass")), path, status.st_size, status.st_ctime_ns)
 
 
 def _text_units(texts: Iterable[Any]) -> Iterator[_Unit]:
@@ -240,7 +240,7 @@ class _Builder:
                 self.queued += len(data) + 50
                 self.bar.update(step := min(len(data), unit.size - shown))
                 shown += step
-                if self.queued > _BATCH:
+                if self.queued > _BATCH * self.encoder.stretch:
                     self.flush()
         finally:
             self.bar.update(unit.size - shown)
@@ -357,8 +357,8 @@ class Store:
                         if bar.total is None and isinstance(source, Found) and not bar.disable:
                             bar.total = sum(map(os.path.getsize, source.files[len(keys) :]))
                         builder.add(unit, name)
-                    else:
-                        bar.update(unit.size if bar.total else 0)
+                    elif bar.total:
+                        bar.update(unit.size)
                     keys.append(unit.key)
                     paths.append(unit.content if isinstance(unit.content, str) else None)
                 builder.flush(last=True)

@@ -2,6 +2,8 @@ project:
   type: website
   output-dir: _docs
 
+filters: [links.lua]
+
 format:
   html:
     theme:
@@ -24,7 +26,7 @@ website:
       - section: Tutorials
         contents: tutorials/*.ipynb
       - section: Reference
-        contents: [formats.md, performance.md]
+        contents: [formats.md, performance.md, contributing.md]
       - section: Data
         contents: ["0*.ipynb", "1*.ipynb"]
       - section: Models
