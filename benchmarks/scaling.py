@@ -26,17 +26,17 @@ def sampled(data: str, domain: str, sampled_softmax: bool) -> dict[str, float]:
     set_seed(0)
     plays, novels = Path(data, "tinyshakespeare.txt").read_text(), Path(data, "eca-de-queiros")
     train, valid = (
-        ([plays[:1_000_000]], [plays[-32_000:]])
+        ([plays[:1_000_000]], [plays[-16_000:]])
         if domain == "Shakespeare"
-        else (sorted((novels / "train").iterdir()), openings(str(novels)))
+        else (sorted((novels / "train").iterdir()), [text[:3000] for text in openings(str(novels))])
     )
     dls, ticks = CausalLMDataLoaders.from_texts(train, "distilgpt2", valid, bs=4, seq_len=256, seed=0), []
     learn = causal_lm_learner(dls, drop_mult=0, sampled_softmax=sampled_softmax)
     learn.fit_steps(20, 5e-4, cbs=fastai_ticks(ticks, 20))
-    outside = Path(data, "wikitext-2-test.txt").read_text(encoding="utf-8")[:32_000]
+    outside = Path(data, "wikitext-2-test.txt").read_text(encoding="utf-8")[:16_000]
     return {
         "tokens/s": rate(ticks, 1024),
-        "loss inside": learn.validate()[0],
+        "loss inside": learn.final_record[1],
         "loss on WikiText": learn.lm.evaluate(outside, 256).loss,
     }
 

@@ -21,7 +21,7 @@ from transformers import LogitsProcessorList, PreTrainedTokenizerBase, StoppingC
 from ._display import notice
 from ._models import context_length, evaluating
 from ._reader import clean
-from ._tokenizers import added_bos, decode, encode, id_count, start_id
+from ._tokenizers import added_bos, decode, encode, start_id
 from ._vocabulary import n_rows, own_random_state
 
 # %% ../nbs/30_generation.ipynb #714e2f85
@@ -52,6 +52,7 @@ class Generator:
         self,
         model: Any,
         tokenizer: PreTrainedTokenizerBase,
+        n_ids: int,
         max_new_tokens: int,
         temperature: float,
         top_k: int | None,
@@ -91,7 +92,7 @@ class Generator:
             }  # the values that raise no warning
         ends = options.pop("eos_token_id", [tokenizer.eos_token_id, *_listed(model.generation_config.eos_token_id)])
         self.ends = sorted({i for i in _listed(ends) if 0 <= i < n_rows(model)})
-        self.n_ids = id_count(tokenizer)
+        self.n_ids = n_ids
         self.state = None if seed is None else torch.Generator(model.device).manual_seed(seed).get_state()
         self.on_token: Callable[[str], None] | None = None
 

@@ -22,7 +22,7 @@ from ._models import check_causal, new_model, open_model, unwrapped
 from ._network import Network
 from ._saving import hub_name, save_folder
 from ._scores import Scores, score_text
-from ._tokenizers import hub_options, load_tokenizer, locate, repair
+from ._tokenizers import hub_options, id_count, load_tokenizer, locate, repair
 from ._vocabulary import fit_vocabulary
 
 # %% ../nbs/34_lm.ipynb #177baddd
@@ -58,10 +58,12 @@ class CausalLM:
 
     def _refit(self) -> None:
         "The tokenizer is the user's object, and may have been changed since."
-        if (state := (len(self.tokenizer), str(self.tokenizer.special_tokens_map))) != getattr(self, "_fitted", None):
+        if (state := (len(self.tokenizer.added_tokens_decoder), str(self.tokenizer.special_tokens_map))) != getattr(
+            self, "_fitted", None
+        ):
             repair(self.tokenizer)
             fit_vocabulary(unwrapped(self.model), self.tokenizer, {})
-            self._fitted = state
+            self._fitted, self._n_ids = state, id_count(self.tokenizer)
 
     def generate(
         self,
@@ -87,7 +89,7 @@ class CausalLM:
         self._refit()
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
         generator = Generator(
-            self.model, self.tokenizer, max_new_tokens, temperature, top_k, top_p, seed, stop, options
+            self.model, self.tokenizer, self._n_ids, max_new_tokens, temperature, top_k, top_p, seed, stop, options
         )
         texts = [
             prompts[i // n] * include_prompt + text for i, text in enumerate(generator.continuations(prompts, n, bs))
@@ -110,7 +112,7 @@ class CausalLM:
         "What `generate` returns for one prompt, piece by piece."
         self._refit()
         generator = Generator(
-            self.model, self.tokenizer, max_new_tokens, temperature, top_k, top_p, seed, stop, options
+            self.model, self.tokenizer, self._n_ids, max_new_tokens, temperature, top_k, top_p, seed, stop, options
         )
         pieces = stream_pieces(generator, prompt)
         yield from [prompt] if prompt and include_prompt else []

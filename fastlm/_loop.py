@@ -159,7 +159,10 @@ class LoopLearner(StepLearner):
         )
         self.model.zero_grad()
         try:
-            with keeping_memory(device), nullcontext() if self._compile else faster_kernels(self.model.hf):
+            with (
+                keeping_memory(device, train.bs * train.seq_len),
+                nullcontext() if self._compile else faster_kernels(self.model.hf),
+            ):
                 self._forward = replicated(Forward(self.model, self._sampler, self._compile), self.model.hf.config)
                 yield
             if not self._skips[2]:

@@ -18,7 +18,8 @@ from ._windows import IGNORE
 # %% ../nbs/25_loss.ipynb #f6966bf5
 def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
     "The fp32 logits of each chunk of `hidden`, less each token's highest; valid until the next."
-    most = max(1, (1 << (25 if hidden.is_cpu else 27)) // len(weight))
+    bits = 27 if not hidden.is_cpu else 25 if len(hidden) <= 2048 else 24  # a large batch needs the memory more
+    most = max(1, (1 << bits) // len(weight))
     size = -(-len(hidden) // max(1, -(-len(hidden) // most)))
     buffer = hidden.new_empty(size * len(weight))
     for start in range(0, len(hidden), size):

@@ -15,7 +15,7 @@ from torch.optim.adamw import adamw
 
 # %% ../nbs/40_optimizer.ipynb #5556e560
 class FusedAdamW(Optimizer):
-    "AdamW. `skip`, a tensor that is 1 or 0, cancels a step without making the host wait for a GPU."
+    "AdamW. In `step`, `skip` (1 or 0) cancels the step and `divisor` clips the gradients, in the same kernel."
 
     def __init__(
         self, params: Any, lr: Any, mom: float = 0.9, sqr_mom: float = 0.99, eps: float = 1e-8, wd: float = 0.01
@@ -33,7 +33,7 @@ class FusedAdamW(Optimizer):
         return state
 
     @torch.no_grad()
-    def step(self, closure: Any = None, skip: Tensor | None = None) -> None:
+    def step(self, closure: Any = None, skip: Tensor | None = None, divisor: Tensor | None = None) -> None:
         for group, hyper in zip(self.param_lists, self.hypers):
             for decays in (True, False):
                 params = [p for p in group if p.grad is not None and self.state[p].get("do_wd", True) == decays]
@@ -49,6 +49,7 @@ class FusedAdamW(Optimizer):
                     [s["step"] for s in states],
                     fused=True,
                     found_inf=skip,
+                    grad_scale=divisor,
                     amsgrad=False,
                     beta1=float(hyper["mom"]),
                     beta2=float(hyper["sqr_mom"]),

@@ -185,12 +185,13 @@ class StepLearner(Learner):
         norm = nn.utils.get_total_norm([p.grad for p in params]).to(self.loss.device)
         bad, bad_loss = ~norm.isfinite(), ~self.loss.isfinite()
         clipped_already = any(isinstance(cb, GradientClip) for cb in self.cbs)
-        if self.grad_clip and not clipped_already and not (norm.is_cpu and norm <= self.grad_clip):
-            nn.utils.clip_grads_with_norm_(params, self.grad_clip, norm)
+        most = None if clipped_already else self.grad_clip
         self._updating = True
         if isinstance(self.opt, FusedAdamW) and not norm.is_mps:
-            self.opt.step(skip=bad.float())
+            self.opt.step(skip=bad.float(), divisor=(norm / most).clamp(min=1) if most else None)
         elif not bad:
+            if most:
+                nn.utils.clip_grads_with_norm_(params, most, norm)
             self.opt.step()
         if self._skips is not None:
             self._skips = torch.stack(

@@ -24,7 +24,7 @@ from ._layers import dropout_rates
 from ._models import quiet_transformers, unwrapped
 
 # %% ../nbs/28_tuning.ipynb #c76f8009
-_TRIM_THRESHOLD, _MMAP_MAX = -1, -4
+_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 _keepers = 0
 
 
@@ -36,11 +36,14 @@ def _may_tune_malloc() -> bool:
 
 
 @contextmanager
-def keeping_memory(device: torch.device) -> Iterator[None]:
+def keeping_memory(device: torch.device, tokens: int = 0) -> Iterator[None]:
+    "Keep freed memory while working on batches of `tokens` tokens."
     global _keepers
     libc = ctypes.CDLL(None) if device.type == "cpu" and not _keepers and _may_tune_malloc() else None
     if libc:
-        libc.mallopt(_MMAP_MAX, 0)
+        libc.mallopt(_MMAP_THRESHOLD, 32 << 20)  # where glibc's own adjustment ends up
+        if tokens <= 2048:
+            libc.mallopt(_MMAP_MAX, 0)
         libc.mallopt(_TRIM_THRESHOLD, -1)
     _keepers += 1
     try:

@@ -312,3 +312,17 @@ def test_export_holds_no_text_and_a_failed_one_costs_nothing(tok, tmp_path):
     assert loaded.generate("the", 9, 0) == learn.generate("the", 9, 0)
     loaded.dls = loaders(tok)
     loaded.fit(1)
+
+
+def test_the_fused_update_equals_torchs_clipped_adamw(tok):
+    learn = learner(loaders(tok, bs=99), grad_clip=0.1, wd=0.0)
+    model = copy.deepcopy(learn.lm.model)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2, (0.9, 0.99), eps=1e-3, weight_decay=0)
+    for _ in range(3):
+        plain_loss(model, learn.dls.train)[0].backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step(), optimizer.zero_grad()
+    learn.create_opt()
+    learn.opt.set_hyper("eps", 1e-3)  # large enough for the gradient's size to matter
+    learn.fit(3, 1e-2)
+    torch.testing.assert_close(weights(learn), dict(model.named_parameters()))
