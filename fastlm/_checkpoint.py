@@ -177,7 +177,7 @@ def _write(folder: Path, state: dict[str, Any], keep: int) -> None:
 
 # %% ../nbs/50_checkpoint.ipynb #4b188def
 class CheckpointCallback(Callback):
-    "Save to `folder` every `every_steps` steps and at the end, keeping the last `keep`; with `resume`, go on from there."
+    "Save to `folder` every `every_steps` and at the end, keeping the last `keep`; with `resume`, go on from there."
 
     order = 100  # after everything whose state it saves
     _stateattrs = ("_handlers", "_record", "_at_step")

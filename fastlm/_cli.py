@@ -172,7 +172,10 @@ _AS_FLAGS = [
     (r"extensions=", "--extension"),
     (r" to from_folder", ""),
 ]
-_KEYWORDS = r"(?<![\w/-])(encoding(?==)|delimiter(?==)|lora(?==)|text_col|bad_rows|valid_pct|seq_len|max_len|cache_dir|accum_steps|vocab_size|drop_mult)(=|\b(?![/.]\w))"
+_KEYWORDS = (
+    r"(?<![\w/-])(encoding(?==)|delimiter(?==)|lora(?==)|"
+    r"text_col|bad_rows|valid_pct|seq_len|max_len|cache_dir|accum_steps|vocab_size|drop_mult)(=|\b(?![/.]\w))"
+)
 
 
 def as_flags(message: str) -> str:

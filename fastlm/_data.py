@@ -52,7 +52,7 @@ class CausalLMDataLoaders(DataLoaders):
         extensions: Iterable[str] = (),
         **options: Any,
     ) -> "CausalLMDataLoaders":
-        "From the files in the subfolders `train` and `valid`; without those, split by `valid_pct`. Files with `extensions` are text too."
+        "From the subfolders `train` and `valid`, or split by `valid_pct`. Files with `extensions` are text too."
         found = find_files(path, extensions)
         train_files, valid_files = split_folder(path, found, ParentSplitter(train, valid), by_pct=valid_pct is not None)
         valid_source = None if valid_files is None else Found(valid_files)
@@ -82,7 +82,7 @@ class CausalLMDataLoaders(DataLoaders):
         valid_pct: float = 0.1,
         **options: Any,
     ) -> "CausalLMDataLoaders":
-        "From a DataFrame, one row a document. Rows validate where `valid_col` is true; without it, a random `valid_pct` do."
+        "From a DataFrame, one row a document. Rows validate where `valid_col` is true, or a random `valid_pct` do."
         if valid_col is None:
             return cls._build(frame_column(df, text_col), None, tokenizer, valid_pct, options)
         column = frame_column(df, valid_col, "valid_col")

@@ -134,7 +134,7 @@ class Encoder:
 
     @property
     def stretch(self) -> int:
-        "How much longer parts and batches are on the fast road, where finding cuts would otherwise take a fifth of the time."
+        "Parts and batches are longer on the fast road, where finding cuts would take much of the time."
         return 4 if vars(self).get("twin") else 1
 
     @cached_property

@@ -118,7 +118,7 @@ class _Training(LoopLearner):
     def fit_steps(
         self, n_steps: int, lr_max: Any = None, valid_every: int | None = None, pct_start: float = 0.1, **options: Any
     ) -> None:
-        "One cycle over `n_steps` optimizer steps, validating every `valid_every` and at the end. `options` go to `fit_one_cycle`."
+        "`fit_one_cycle` over `n_steps` optimizer steps, validating every `valid_every` and at the end."
         check_counts(n_steps=n_steps, valid_every=valid_every)
         with setting(self, _asked_steps=(n_steps, valid_every or n_steps)):
             self.fit_one_cycle(1, lr_max, pct_start=pct_start, **options)
@@ -133,7 +133,7 @@ class _Training(LoopLearner):
         div: float = 5.0,
         **options: Any,
     ) -> None:
-        "Train the last group for `freeze_epochs`, then all groups for `epochs`, at rates from `base_lr / 2` down by `lr_mult`."
+        "Train the last group for `freeze_epochs`, then all groups for `epochs` at discriminative rates."
         if base_lr is None and not isinstance(self.lr, float):
             frozen = unfrozen = self.lr  # a rate for each group already
         else:
@@ -155,7 +155,7 @@ class _Training(LoopLearner):
         show_plot: bool = True,
         **options: Any,
     ) -> Any:
-        "fastai's search, over a range that suits transformers. Weights, optimizer and the order of training are as before afterwards."
+        "fastai's search, over a range that suits transformers. It leaves the learner as it was."
         steps = max(num_it, 6) + 1
         with (
             tempfile.TemporaryDirectory() as folder,
@@ -325,7 +325,7 @@ class CausalLMLearner(_Saving):
         no_bar: bool = False,
         **options: Any,
     ) -> str:
-        "`text` and `n_words` more tokens, as from fastai's language-model learner; `min_p` is the lowest probability drawn."
+        "`text` and `n_words` more tokens, as in fastai.text; `min_p` is the lowest probability drawn."
         tokenizer = self.lm.tokenizer
         if no_unk and tokenizer.unk_token_id not in (None, tokenizer.eos_token_id):
             options.setdefault("suppress_tokens", [tokenizer.unk_token_id])
@@ -364,7 +364,7 @@ class CausalLMLearner(_Saving):
         return dl.show_results(batch, guesses, max_n, **options)
 
     def top_losses(self, k: int = 5) -> Scores:
-        "The `k` validation passages with the highest mean loss, highest first; each has `text` and `loss`, and shows as `score` does."
+        "The `k` validation passages with the highest mean loss, highest first; each has `text` and `loss`."
         check_counts(k=k)
         self._prepare()
         dl, tokenizer, worst = self.dls.valid, self.lm.tokenizer, list[tuple[float, list[int]]]()

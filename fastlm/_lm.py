@@ -54,7 +54,8 @@ class CausalLM:
         self._facts: dict[str, Any] = {"base": hub_name(unwrapped(self.model).name_or_path), "new": new, "moved": moved}
 
     def __repr__(self) -> str:
-        return f"CausalLM({type(unwrapped(self.model)).__name__}, {self.model.num_parameters():,} parameters, {len(self.tokenizer):,} tokens)"
+        name = type(unwrapped(self.model)).__name__
+        return f"CausalLM({name}, {self.model.num_parameters():,} parameters, {len(self.tokenizer):,} tokens)"
 
     def _refit(self) -> None:
         "The tokenizer is the user's object, and may have been changed since."

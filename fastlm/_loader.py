@@ -226,7 +226,7 @@ class TokenLoader(TfmdDL):
         )
 
     def show_batch(self, b: Any = None, max_n: int = 9, trunc_at: int | None = 150, show: bool = True, **_: Any) -> Any:
-        "Show the first `trunc_at` characters of `max_n` rows. As in fastai, `show=False` returns `x`, `y` and the decoded rows."
+        "Show `trunc_at` characters of `max_n` rows; as in fastai, `show=False` returns `x`, `y` and the rows."
         b = self.one_batch() if b is None else b
         rows = self.decode_batch(b, max_n)
         return _show_texts(["text", "target"], rows, trunc_at) if show else (*b, rows)

@@ -110,7 +110,7 @@ def head_loss(
 
 # %% ../nbs/25_loss.ipynb #15cec02f
 def pick(logits: Tensor, targets: Tensor, k: int) -> list[Tensor]:
-    """Each target's log-probability (0 where nothing is scored), whether it is the best guess, and the `k` best guesses with theirs.
+    """Each target's log-probability (0 if unscored), whether it was guessed, the `k` best guesses, and theirs.
 
     `logits` have had each token's highest taken off, and are used up.
     """

@@ -88,7 +88,8 @@ class TokenProgress(ProgressCallback):
             return
         self._shown, comment = now, ""
         if self.training and hasattr(self.learn, "smooth_loss"):
-            comment = f"loss {float(self.smooth_loss):.4f}, {float(self.learn._tokens_seen - self._tokens) / (now - self._started):,.0f} tokens/s"
+            speed = float(self.learn._tokens_seen - self._tokens) / (now - self._started)
+            comment = f"loss {float(self.smooth_loss):.4f}, {speed:,.0f} tokens/s"
         self._bar.show(self.iter + 1, comment)
 
     def after_train(self) -> None:

@@ -81,11 +81,12 @@ class Score:
                 *(f"{guess!r}: {p:.1%}" for guess, p in guesses),
             ]
             title = "&#10;".join(html.escape(line) for line in hint)
-            return f'<span title="{title}" style="background:rgba(255,80,40,{0.7 * min(1, surprise / 12):.2f})">{as_html(token)}</span>'
+            shade = f"rgba(255,80,40,{0.7 * min(1, surprise / 12):.2f})"
+            return f'<span title="{title}" style="background:{shade}">{as_html(token)}</span>'
 
         body = "".join(span(*parts) for parts in self._spans()).replace("\n", "<br>")
         return (
-            f'<div class="tex2jax_ignore mathjax_ignore" style="white-space:pre-wrap;line-height:1.6;margin:.4em 0">{body}'
+            f'<div class="mathjax_ignore" style="white-space:pre-wrap;line-height:1.6;margin:.4em 0">{body}'
             f'<br><small style="opacity:.7">{self._summary()}</small></div>'
         )
 

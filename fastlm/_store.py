@@ -100,6 +100,10 @@ def _file_unit(path: str) -> _Unit:
     return _Unit(_hash(key.encode("utf-8", "surrogatepass")), path, status.st_size, status.st_ctime_ns)
 
 
+def _path_units(paths: Iterable[Any]) -> Iterator[_Unit]:
+    return (_file_unit(os.path.abspath(os.path.expanduser(path))) for path in paths)
+
+
 def _text_units(texts: Iterable[Any]) -> Iterator[_Unit]:
     run: list[str] = []
     digest, size = hashlib.sha256(), 0
@@ -120,9 +124,8 @@ def _units(source: Any, name: str, options: ReadOptions, notes: Counter[str]) ->
         yield from map(_file_unit, source.files)
         return
     for is_file, run in groupby(items_of(source, name, options, notes), lambda item: isinstance(item, Path)):
-        yield from (
-            (_file_unit(os.path.abspath(os.path.expanduser(path))) for path in run) if is_file else _text_units(run)
-        )
+        units: Any = _path_units if is_file else _text_units
+        yield from units(run)
 
 
 def _let_clock_pass(changed: int) -> None:

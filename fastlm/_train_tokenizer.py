@@ -90,7 +90,7 @@ def train_tokenizer(
     extensions: Iterable[str] = (),
     **read_options: Any,
 ) -> PreTrainedTokenizerFast:
-    "A tokenizer for `source`, a `Path` or texts. By default a BPE has 8,192 tokens, and `kind='char'` keeps every character."
+    "A tokenizer for `source`, a `Path` or texts. By default a BPE has 8,192 tokens, and 'char' keeps them all."
     if kind not in ("bpe", "char"):
         raise ValueError(f"kind is 'bpe' or 'char', not {kind!r}.")
     check_counts(vocab_size=vocab_size)

@@ -42,10 +42,11 @@ def test_a_file_from_learn_save_opens():
 
 KEPT_PATHS = set(
     """
-_checkpoint.CheckpointCallback _data.CausalLMDataLoaders _decoding.ReadOptions _factory.split_layers _gru.GRUBody _gru.GRUConfig
-_gru.GRUForCausalLM _learner.CausalLMLearner _lm.CausalLM _loader.TokenLoader _loss.Sampler _metrics.SmoothLoss _metrics.TokenLoss
-_metrics.TokenMetric _network.Network _optimizer.FusedAdamW _precision.Precision _progress.TokenProgress _samples.SampleCallback
-_store.Store _stream.Origin _stream.Stream _windows.Windows
+_checkpoint.CheckpointCallback _data.CausalLMDataLoaders _decoding.ReadOptions _factory.split_layers _gru.GRUBody
+_gru.GRUConfig _gru.GRUForCausalLM _learner.CausalLMLearner _lm.CausalLM _loader.TokenLoader _loss.Sampler
+_metrics.SmoothLoss _metrics.TokenLoss _metrics.TokenMetric _network.Network _optimizer.FusedAdamW
+_precision.Precision _progress.TokenProgress _samples.SampleCallback _store.Store _stream.Origin _stream.Stream
+_windows.Windows
 """.split()
 )
 

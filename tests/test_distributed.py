@@ -65,7 +65,7 @@ def strip(steps):
 
 def test_the_command_line_under_torchrun():
     write({"a.txt": TEXT})
-    flags = "train corpus --new-model tiny --new-tokenizer char --out out --steps 3 --seq-len 16 --checkpoint-every 2".split()
+    flags = "train corpus --new-model tiny --out out --steps 3 --seq-len 16 --checkpoint-every 2".split()
     done = python(
         *TORCHRUN,
         free_port(),
