@@ -44,8 +44,8 @@ if _TYPE_CHECKING:
 
 
 def _load(module: str) -> _Any:
-    # fastai scripts two activations as it is imported, and torch warns of that. No user can act on it.
-    _warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")
+    # On import, fastai scripts two activations and the hub looks for widgets that we do not use. Both warn.
+    _warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated|IProgress not found")
     ours = _warnings.filters[0]
     try:
         return _import_module(f"fastlm.{module}")
@@ -56,7 +56,8 @@ def _load(module: str) -> _Any:
 def __getattr__(name: str) -> _Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'fastlm' has no attribute {name!r}")
-    return getattr(_load(_HOMES[name]), name)
+    globals()[name] = value = getattr(_load(_HOMES[name]), name)
+    return value
 
 
 def __dir__() -> list[str]:

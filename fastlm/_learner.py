@@ -172,6 +172,8 @@ class _Training(LoopLearner):
     def validate(self, ds_idx: int = 1, dl: Any = None, cbs: Any = None) -> Any:
         "`[loss, accuracy, perplexity]` over scored tokens, then your own metrics. The last fit's history is kept."
         self._prepare()
+        if dl is None:
+            self.dls[ds_idx].require_text()
         history = {
             name: value for name, value in vars(self.recorder).items() if name in ("lrs", "iters", "losses", "values")
         }

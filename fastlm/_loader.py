@@ -185,6 +185,12 @@ class TokenLoader(TfmdDL):
         self.dataset = self._windows(self.dataset)
         self.n = len(self.dataset)
 
+    def require_text(self) -> None:
+        if not len(self):
+            raise ValueError(
+                "These loaders hold no text, as after an export. Make new ones and assign them to learn.dls."
+            )
+
     def batches(self, size: int | None = None, rank: int = 0, world: int = 1) -> Batches:
         return Batches(
             self.dataset, size or self.bs, self.order_seed if self.shuffle else None, self.passes, rank, world
@@ -211,10 +217,7 @@ class TokenLoader(TfmdDL):
 
     def one_batch(self) -> tuple[Tensor, ...]:
         "The next epoch's first batch. Looking at it does not change the order of training."
-        if not len(self):
-            raise ValueError(
-                "These loaders hold no text, as after an export. Make new ones and assign them to learn.dls."
-            )
+        self.require_text()
         with self.fake_l.no_multiproc():
             return next(self.serve(self.batches(), range(1)))
 

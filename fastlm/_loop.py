@@ -113,14 +113,11 @@ class LoopLearner(StepLearner):
     ) -> None:
         "Train for `n_epoch` passes over the data, as fastai's `fit` does."
         train, asked, self._asked_steps = self.dls.train, self._asked_steps, None
-        if not len(train):
-            raise ValueError(
-                "These loaders hold no text, as after an export. Make new ones and assign them to learn.dls."
-            )
         if not isinstance(n_epoch, Integral) or n_epoch < 0:
             raise ValueError(f"n_epoch is a whole number, not {n_epoch!r}. For part of an epoch use fit_steps.")
         with self.added_cbs(cbs):
             self._prepare()
+            train.require_text()
             if reset_opt or not self.opt:
                 self.create_opt()
             if (wd := self.wd if wd is None else wd) is not None:
@@ -130,8 +127,11 @@ class LoopLearner(StepLearner):
             per_pass = train.batches(rows).per_pass
             total, per_epoch = asked or (n_epoch * per_pass, per_pass)
             plan = Plan(total, per_epoch, rows, start_epoch * per_epoch, start_epoch)
-            with self._fitting(plan):
-                self._phase("fit", lambda: self._epochs(plan), CancelFitException)
+            try:
+                with self._fitting(plan):
+                    self._phase("fit", lambda: self._epochs(plan), CancelFitException)
+            except KeyboardInterrupt as interrupt:  # its frames would fill the screen, and keep a batch's memory alive
+                raise interrupt.with_traceback(None) from None
 
     @contextmanager
     def _fitting(self, plan: Plan) -> Iterator[None]:

@@ -6,7 +6,9 @@
 __all__ = ['TokenProgress']
 
 # %% ../nbs/44_progress.ipynb #fd65bcd0
+import sys
 import time
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,9 +16,16 @@ from fastai.callback.progress import ProgressCallback
 from fastcore.imports import noop
 from fastprogress.fastprogress import NBMasterBar, NBProgressBar
 
-from ._display import in_notebook, is_main_process, notice, progress, say
+from ._display import in_notebook, is_main_process, notice, progress, say, show
 
 # %% ../nbs/44_progress.ipynb #2429bed8
+@cache
+def _suit_dark_themes() -> None:
+    "fastprogress paints some rows white, which hides a dark theme's text."
+    rows = "table.fastprogress thead tr, table.fastprogress tbody tr:nth-of-type(even)"
+    show(sys.modules["IPython"].display.HTML(f"<style>{rows} {{background: #8882 !important}}</style>"))
+
+
 class _Bar:
     "One pass's bar, in a notebook or a terminal."
 
@@ -55,6 +64,7 @@ class TokenProgress(ProgressCallback):
         if self.create_mbar and in_notebook() and is_main_process():
             self.mbar = NBMasterBar(range(self.n_epoch))
             self.mbar.update(0)
+            _suit_dark_themes()
         self._logger = self.learn.logger
         if self._logger is print:
             self.learn.logger = self.write

@@ -310,6 +310,8 @@ def test_export_holds_no_text_and_a_failed_one_costs_nothing(tok, tmp_path):
     assert str(tmp_path).encode() not in Path("export.pkl").read_bytes()
     loaded = load_learner("export.pkl")
     assert loaded.generate("the", 9, 0) == learn.generate("the", 9, 0)
+    with pytest.raises(ValueError, match="hold no text"):
+        loaded.validate()
     loaded.dls = loaders(tok)
     loaded.fit(1)
 

@@ -9,6 +9,8 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import fastlm
+
 QUICK = bool(os.environ.get("FASTLM_QUICK"))
 
 
@@ -18,12 +20,10 @@ def sized(full: int, quick: int) -> int:
 
 def enter() -> None:
     "Move into a new folder that holds corpus/, portuguese/ and shakespeare.txt."
-    from fastlm._demo import demo_texts
-
     data = Path(os.environ["FASTLM_DATA"]).resolve() if "FASTLM_DATA" in os.environ and not QUICK else None
     os.chdir(tempfile.mkdtemp())
     os.environ["FASTLM_CACHE"] = os.path.abspath("cache")
-    train, valid = demo_texts()
+    train, valid = fastlm._load("_demo").demo_texts()
     for split, texts in {"train": train[: sized(len(train), 3)], "valid": valid[: sized(len(valid), 1)]}.items():
         Path("corpus", split).mkdir(parents=True)
         for i, text in enumerate(texts):
