@@ -12,7 +12,6 @@ format:
     css: styles.css
     toc: true
     html-table-processing: none
-  commonmark: default
 
 website:
   title: fastlm
