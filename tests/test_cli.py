@@ -7,6 +7,7 @@ from helpers import LINES, TEXT, learner, python, write
 
 import fastlm
 from fastlm._cli import main
+from fastlm._display import printable
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def test_train_generate_evaluate_report(cli):
     assert status == 0 and out.count("\n") == 1 and "valid_loss" in err and "\r" not in err
     assert (
         cli("generate out --prompt the --seed 1 --max-new-tokens 9")[1]
-        == fastlm.load_lm("out").generate("the", 9, seed=1) + "\n"
+        == printable(fastlm.load_lm("out").generate("the", 9, seed=1)) + "\n"
     )
     assert f"{json.loads(cli('evaluate out corpus/valid --json')[1])['perplexity']:.3f}" in out
     assert json.loads(cli("report corpus --tokenizer base --json")[1])["train"]["files"] == 1
