@@ -11,6 +11,7 @@ format:
       dark: darkly
     css: styles.css
     toc: true
+    code-overflow: wrap
     html-table-processing: none
 
 website:
@@ -19,7 +20,7 @@ website:
     search: true
   sidebar:
     style: floating
-    collapse-level: 2
+    collapse-level: 1
     contents:
       - index.ipynb
       - section: Tutorials
@@ -27,10 +28,17 @@ website:
       - section: Reference
         contents: [formats.md, performance.md, contributing.md]
       - section: Data
-        contents: ["0*.ipynb", "1*.ipynb"]
+        contents:
+          - auto: "0*.ipynb"
+          - auto: "1*.ipynb"
       - section: Models
-        contents: ["2*.ipynb", "3*.ipynb"]
+        contents:
+          - auto: "2*.ipynb"
+          - auto: "3*.ipynb"
       - section: Training
-        contents: ["4*.ipynb", "5*.ipynb"]
+        contents:
+          - auto: "4*.ipynb"
+          - auto: "5*.ipynb"
       - section: On top
-        contents: ["6*.ipynb"]
+        contents:
+          - auto: "6*.ipynb"
