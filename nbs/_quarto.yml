@@ -29,16 +29,16 @@ website:
         contents: [formats.md, performance.md, contributing.md]
       - section: Data
         contents:
-          - auto: "0*.ipynb"
-          - auto: "1*.ipynb"
+          - auto: "0?_*.ipynb"
+          - auto: "1?_*.ipynb"
       - section: Models
         contents:
-          - auto: "2*.ipynb"
-          - auto: "3*.ipynb"
+          - auto: "2?_*.ipynb"
+          - auto: "3?_*.ipynb"
       - section: Training
         contents:
-          - auto: "4*.ipynb"
-          - auto: "5*.ipynb"
+          - auto: "4?_*.ipynb"
+          - auto: "5?_*.ipynb"
       - section: On top
         contents:
-          - auto: "6*.ipynb"
+          - auto: "6?_*.ipynb"
