@@ -1,5 +1,6 @@
-"""The same training job for fastlm and each peer: the same tokens, fp32, AdamW, and clipping at 1."""
+"""The same training job for fastlm and each peer: the same tokens, precision, AdamW, and clipping at 1."""
 
+import os
 import statistics
 import time
 from dataclasses import dataclass, field
@@ -8,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, set_seed
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+MODEL = os.environ.get("BENCHMARK_MODEL", "distilgpt2")
 WARM_UP = 2
 
 
@@ -18,6 +20,17 @@ def now() -> float:
     if DEVICE == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter()
+
+
+def mark() -> Any:
+    "The moment at which the work so far ends. Unlike `now`, it does not make the host wait for a GPU."
+    return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True)) if DEVICE == "cuda" else now()
+
+
+def durations(ticks: list[Any]) -> list[float]:
+    "The seconds from each `mark` to the next."
+    now()
+    return [a.elapsed_time(b) / 1000 if DEVICE == "cuda" else b - a for a, b in pairwise(ticks)]
 
 
 @dataclass
@@ -28,18 +41,19 @@ class Job:
     seq_len: int = 256
     dropout: float = 0.1
     lr: float = 3e-4
+    precision: str = "fp32"
     options: dict[str, Any] = field(default_factory=dict)
-    ticks: list[float] = field(default_factory=list)
+    ticks: list[Any] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         set_seed(0)
-        self.file, self.tokenizer = Path(self.data, "tinyshakespeare.txt"), AutoTokenizer.from_pretrained("distilgpt2")
+        self.file, self.tokenizer = Path(self.data, "tinyshakespeare.txt"), AutoTokenizer.from_pretrained(MODEL)
         self.model = AutoModelForCausalLM.from_pretrained(
-            "distilgpt2", resid_pdrop=self.dropout, embd_pdrop=self.dropout, attn_pdrop=self.dropout
+            MODEL, resid_pdrop=self.dropout, embd_pdrop=self.dropout, attn_pdrop=self.dropout
         ).to(DEVICE)
 
     def tick(self) -> None:
-        self.ticks.append(now())
+        self.ticks.append(mark())
 
     def rows(self, valid: bool = False) -> torch.Tensor:
         "The first 90% of the tokens, or the rest, in full rows."
@@ -66,18 +80,18 @@ class Job:
             "save_strategy": "no",
             "report_to": [],
             "use_cpu": DEVICE == "cpu",
-            "bf16": False,
+            "bf16": self.precision == "bf16",
             "gradient_checkpointing": False,
             "disable_tqdm": True,
         }
 
 
-def fastai_ticks(ticks: list[float], steps: int) -> Any:
+def fastai_ticks(ticks: list[Any], steps: int) -> Any:
     "A callback that notes the end of each step, and stops the fit after `steps`."
     from fastai.callback.core import Callback, CancelFitException
 
     def after_batch(_: Callback) -> None:
-        ticks.append(now())
+        ticks.append(mark())
         if len(ticks) >= steps:
             raise CancelFitException
 
@@ -88,7 +102,7 @@ def fastlm_learner(job: Job) -> Any:
     from fastlm import CausalLMDataLoaders, causal_lm_learner
 
     dls = CausalLMDataLoaders.from_file(job.file, job.tokenizer, bs=job.bs, seq_len=job.seq_len, seed=0)
-    return causal_lm_learner(dls, job.model, precision="fp32", **job.options)
+    return causal_lm_learner(dls, job.model, precision=job.precision, **job.options)
 
 
 def fastlm(job: Job) -> None:
@@ -124,57 +138,56 @@ def fastai(job: Job) -> None:
     logits = Callback(after_pred=lambda cb: setattr(cb.learn, "pred", cb.pred.logits))
     job.model.config.use_cache = False
     cbs = [logits, GradientClip(1.0), fastai_ticks(job.ticks, job.steps)]
-    Learner(DataLoaders(loader, loader, device=DEVICE), job.model, loss_func=CrossEntropyLossFlat(), cbs=cbs).fit(
-        1, job.lr
-    )
+    learn = Learner(DataLoaders(loader, loader, device=DEVICE), job.model, loss_func=CrossEntropyLossFlat(), cbs=cbs)
+    (learn.to_bf16() if job.precision == "bf16" else learn).fit(1, job.lr)
 
 
 def compiled_loop(job: Job) -> None:
     model, rows = torch.compile(job.model.train()), job.rows().to(DEVICE)
     optimizer = torch.optim.AdamW(model.parameters(), job.lr, fused=True)
     for x in rows[torch.randperm(len(rows))].split(job.bs)[: job.steps]:
-        model(input_ids=x, labels=x, use_cache=False).loss.backward()
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=job.precision == "bf16"):
+            loss = model(input_ids=x, labels=x, use_cache=False).loss
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         job.tick()
 
 
-def rate(ticks: list[float], tokens: int) -> float:
+def rate(ticks: list[Any], tokens: int) -> float:
     "Tokens a second in the median step after the warm-up."
-    return tokens / statistics.median(b - a for a, b in pairwise(ticks[WARM_UP - 1 :]))
+    return tokens / statistics.median(durations(ticks[WARM_UP - 1 :]))
 
 
 def train(who: str, validate: bool = False, **settings: Any) -> dict[str, float]:
     job = Job(**settings)
     globals()[who](job)
     result = {"tokens/s": rate(job.ticks, job.bs * job.seq_len)}
-    result["seconds"] = (job.ticks[-1] - job.ticks[0]) * job.steps / (job.steps - 1)
+    result["seconds"] = sum(durations(job.ticks)) * job.steps / (job.steps - 1)
     if validate:
         job.options = {}
         result["loss"] = fastlm_learner(job).validate()[0]
     return result
 
 
-def limit() -> dict[str, float]:
-    "The best rate of a large matrix product, over distilgpt2's operations a token at 256 tokens a row."
-    a, b, out = (
-        torch.randn(2048 if DEVICE == "cpu" else 8192, 2048 if DEVICE == "cpu" else 8192, device=DEVICE)
-        for _ in range(3)
-    )
-    ticks = [now()]
+def limit(precision: str = "fp32", seq_len: int = 256) -> dict[str, float]:
+    "The best rate of a large matrix product, over the model's operations a token."
+    size, dtype = 2048 if DEVICE == "cpu" else 8192, torch.bfloat16 if precision == "bf16" else torch.float32
+    a, b, out = (torch.randn(size, size, device=DEVICE, dtype=dtype) for _ in range(3))
+    ticks = [mark()]
     for _ in range(20):
         torch.mm(a, b, out=out)
-        ticks.append(now())
-    flops = 2 * len(a) ** 3 / min(end - start for start, end in pairwise(ticks))
-    layers, width, vocabulary = 6, 768, 50257
+        ticks.append(mark())
+    flops, config = 2 * size**3 / min(durations(ticks)), AutoConfig.from_pretrained(MODEL)
+    layers, width, vocabulary = config.n_layer, config.n_embd, config.vocab_size
     return {
         "GFLOP/s": flops / 1e9,
-        "tokens/s": flops / (6 * (12 * layers * width**2 + vocabulary * width) + 12 * layers * width * 256),
+        "tokens/s": flops / (6 * (12 * layers * width**2 + vocabulary * width) + 12 * layers * width * seq_len),
     }
 
 
-def validate(who: str, data: str, batches: int = 6) -> dict[str, float]:
+def validate(who: str, data: str, batches: int = 6 if DEVICE == "cpu" else 32) -> dict[str, float]:
     job = Job(data)
     rows = job.rows(valid=True)[: batches * job.bs]
     if who == "trainer":
@@ -193,7 +206,7 @@ def generate(who: str, data: str, n: int = 100) -> dict[str, float]:
     from fastlm import load_lm
 
     job, prompt = Job(data), "It was late when"
-    lm, ticks = load_lm(job.model, job.tokenizer), [now()]
+    lm, ticks = load_lm(job.model, job.tokenizer), [mark()]
     for _ in range(4):
         if who == "fastlm":
             lm.generate(prompt, n, min_new_tokens=n)
@@ -208,7 +221,7 @@ def generate(who: str, data: str, n: int = 100) -> dict[str, float]:
                 top_p=0.95,
             )
             job.tokenizer.decode(out[0])
-        ticks.append(now())
+        ticks.append(mark())
     return {"tokens/s": rate(ticks, n)}
 
 
@@ -221,12 +234,12 @@ def loop_share(data: str) -> dict[str, float]:
     file = Path(data, "tinyshakespeare.txt")
     dls = CausalLMDataLoaders.from_file(file, train_tokenizer(file, kind="char"), bs=12, seq_len=64)
     learn, starts, ends, ticks = causal_lm_learner(dls, gpt2_config(n_layer=5, n_positions=64)), [], [], []
-    timer = Callback(before_batch=lambda _: starts.append(now()), after_step=lambda _: ends.append(now()))
+    timer = Callback(before_batch=lambda _: starts.append(mark()), after_step=lambda _: ends.append(mark()))
     timer.order = 99
     learn.fit_steps(300, cbs=[timer, fastai_ticks(ticks, 300)])
-    work = sum(end - start for start, end in zip(starts[20:], ends[20:]))
+    work, whole = sum(durations([*pair])[0] for pair in zip(starts[20:], ends[20:])), sum(durations(ticks[19:]))
     return {
         "parameters": learn.lm.model.num_parameters(),
-        "ms a step": (ticks[-1] - ticks[19]) / 0.28,
-        "share": 1 - work / (ticks[-1] - ticks[19]),
+        "ms a step": whole / 0.28,
+        "share": 1 - work / whole,
     }
