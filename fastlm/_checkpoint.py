@@ -283,8 +283,9 @@ class CheckpointCallback(Callback):
         return fit
 
     def _on_signal(self, number: int, _: Any) -> None:
+        # A second Ctrl-C stops at once. Not under a launcher, which passes signals on, so that ranks get one twice.
         if self._signal == number == signal.SIGINT and world_size() == 1:
-            self._stop()  # a launcher passes signals on, so ranks can get one twice
+            self._stop()
         self._signal = number
 
     def _stop(self) -> None:

@@ -85,11 +85,13 @@ class _Training(LoopLearner):
     def _train_steps(self) -> None:
         if not self._searching:
             self.lm._facts.pop("validation", None)  # the figures no longer describe the weights
+        losses = self.recorder.losses if hasattr(self, "recorder") else []
+        n_earlier = len(losses)
         try:
             super()._train_steps()
         finally:  # the losses waited on the device; fastai's plots need them on the CPU
-            if hasattr(self, "recorder"):
-                self.recorder.losses[:] = [loss.cpu() for loss in self.recorder.losses]
+            if (new := losses[n_earlier:]) and not new[0].is_cpu:
+                losses[n_earlier:] = torch.stack(new).cpu().unbind()
 
     def fit(
         self,
@@ -133,7 +135,10 @@ class _Training(LoopLearner):
         div: float = 5.0,
         **options: Any,
     ) -> None:
-        "Train the last group for `freeze_epochs`, then all groups for `epochs` at discriminative rates."
+        """Train the last group for `freeze_epochs`, then all groups for `epochs` at discriminative rates.
+
+        With no `base_lr`, a learner whose `lr` is a slice or a list keeps those rates, and `lr_mult` is not used.
+        """
         if base_lr is None and not isinstance(self.lr, float):
             frozen = unfrozen = self.lr  # a rate for each group already
         else:

@@ -59,7 +59,7 @@ class Network(nn.Module):
         return unwrapped(self.hf).base_model(input_ids=ids, use_cache=False).last_hidden_state
 
     def scores(self, x: Tensor, y: Tensor, k: int = 0, skip: int = 0) -> list[Tensor]:
-        "`pick`'s four tensors, for each position after the first `skip`."
+        "`logit_scores`' four tensors, for each position after the first `skip`."
         y = y[:, skip:]
         if self.plain_head:
             flat = head_scores(self.hidden(x)[:, skip:].flatten(0, 1), self.head.weight, self.head.bias, y.flatten(), k)

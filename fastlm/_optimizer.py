@@ -6,7 +6,8 @@
 __all__ = ['FusedAdamW']
 
 # %% ../nbs/40_optimizer.ipynb #fcf9ea11
-from typing import Any
+from collections import defaultdict
+from typing import Any, cast
 
 import torch
 from fastai.optimizer import Optimizer
@@ -34,30 +35,32 @@ class FusedAdamW(Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None, skip: Tensor | None = None, divisor: Tensor | None = None) -> None:
+        alike = defaultdict[tuple[float, ...], list[Tensor]](list)  # groups with the same settings share a kernel
         for group, hyper in zip(self.param_lists, self.hypers):
-            for decays in (True, False):
-                params = [p for p in group if p.grad is not None and self.state[p].get("do_wd", True) == decays]
-                if not params:
-                    continue
-                states = [self._moments(p) for p in params]
-                adamw(
-                    params,
-                    [p.grad for p in params],
-                    [s["grad_avg"] for s in states],
-                    [s["sqr_avg"] for s in states],
-                    [],
-                    [s["step"] for s in states],
-                    fused=True,
-                    found_inf=skip,
-                    grad_scale=divisor,
-                    amsgrad=False,
-                    beta1=float(hyper["mom"]),
-                    beta2=float(hyper["sqr_mom"]),
-                    lr=float(hyper["lr"]),
-                    weight_decay=float(hyper["wd"]) * decays,
-                    eps=float(hyper["eps"]),
-                    maximize=False,
-                )
+            *settings, wd = (float(hyper[key]) for key in ("lr", "mom", "sqr_mom", "eps", "wd"))
+            for p in group:
+                if p.grad is not None:
+                    alike[(*settings, wd * self.state[p].get("do_wd", True))].append(p)
+        for (lr, mom, sqr_mom, eps, wd), params in alike.items():
+            states = [self._moments(p) for p in params]
+            adamw(
+                params,
+                [cast(Tensor, p.grad) for p in params],
+                [s["grad_avg"] for s in states],
+                [s["sqr_avg"] for s in states],
+                [],
+                [s["step"] for s in states],
+                fused=True,
+                found_inf=skip,
+                grad_scale=divisor,
+                amsgrad=False,
+                beta1=mom,
+                beta2=sqr_mom,
+                lr=lr,
+                weight_decay=wd,
+                eps=eps,
+                maximize=False,
+            )
 
     def zero_grad(self) -> None:
         for group in self.param_lists:

@@ -17,7 +17,7 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 
 from ._distributed import summed, world_size
-from ._loss import Sampler, head_loss, logit_scores
+from ._loss import Sampler, Slope, gpu_slope, head_loss, logit_scores
 from ._metrics import TokenLoss
 from ._models import setting
 from ._network import Network
@@ -35,8 +35,11 @@ class Forward(nn.Module):
         super().__init__()
         self.network, self.sampler, self.compiled = network, sampler, bool(compile)
         self.roads: list[Callable[[Tensor], Tensor]] = [network.__call__, network.hidden]
+        self.slope: Slope = gpu_slope
         if compile:
-            self.roads = [torch.compile(road, **{} if compile is True else compile) for road in self.roads]
+            options = {} if compile is True else compile
+            self.roads = [torch.compile(road, **options) for road in self.roads]
+            self.slope = torch.compile(gpu_slope, backend=options.get("backend", "inductor"))
 
     def forward(self, ids: Tensor, targets: Tensor | None = None, expected: Tensor | None = None) -> Tensor:
         if targets is None:
@@ -47,7 +50,7 @@ class Forward(nn.Module):
         with setting(embedding, sparse=True) if tied else nullcontext():
             hidden = self.roads[1](ids)
         problem = self.sampler(head.weight, head.bias, targets) if self.sampler else (head.weight, head.bias, targets)
-        return head_loss(hidden, *problem, expected)
+        return head_loss(hidden, *problem, expected, self.slope)
 
 # %% ../nbs/45_step.ipynb #9bacdff9
 class StepLearner(Learner):

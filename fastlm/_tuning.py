@@ -21,6 +21,7 @@ from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from ._dropout import ATTENTION, dropout
 from ._layers import dropout_rates
+from ._loss import LARGE_BATCH
 from ._models import quiet_transformers, unwrapped
 
 # %% ../nbs/28_tuning.ipynb #c76f8009
@@ -42,7 +43,7 @@ def keeping_memory(device: torch.device, tokens: int = 0) -> Iterator[None]:
     libc = ctypes.CDLL(None) if device.type == "cpu" and not _keepers and _may_tune_malloc() else None
     if libc:
         libc.mallopt(_MMAP_THRESHOLD, 32 << 20)  # where glibc's own adjustment ends up
-        if tokens <= 2048:
+        if tokens <= LARGE_BATCH:
             libc.mallopt(_MMAP_MAX, 0)
         libc.mallopt(_TRIM_THRESHOLD, -1)
     _keepers += 1

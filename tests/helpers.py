@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 import transformers as hf
 from fastai.callback.core import Callback
@@ -17,6 +18,7 @@ LINES = [" ".join(_random.choices(WORDS, k=_random.randint(1, 12))) + "." for _ 
 TEXT = "\n".join(LINES)
 EOT = "<|endoftext|>"
 ARCHITECTURES = ["gpt2", "llama", "neox", "gru"]
+needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
 
 def config(name="gpt2", **overrides):

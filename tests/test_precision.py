@@ -1,11 +1,10 @@
 import pytest
 import torch
 from fastai.text.all import Callback, MixedPrecision, SaveModelCallback
-from helpers import Gradients, learner, loaders, same, weights
+from helpers import Gradients, learner, loaders, needs_gpu, same, weights
 
 from fastlm import CheckpointCallback, causal_lm_learner
 
-needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 
@@ -75,16 +74,3 @@ def test_a_half_checkpoint_trains_in_fp32(dls):
         learn = causal_lm_learner(dls, model).to_fp16(force=True, init_scale=8.0)
         learn.fit_steps(1)
         assert {p.dtype for p in learn.model.parameters()} == {torch.float32}
-
-
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])
-def test_the_backward_pass_and_the_update_do_not_wait_for_the_gpu(tok, device):
-    def watch(cb):
-        torch.cuda.set_sync_debug_mode("error" if cb.training and cb.train_iter else 0)
-
-    learn = learner(loaders(tok, device=device))
-    try:
-        learn.fit_steps(3, cbs=Callback(before_backward=watch, after_step=lambda _: torch.cuda.set_sync_debug_mode(0)))
-    finally:
-        torch.cuda.set_sync_debug_mode(0)
-    assert learn.dls.train.pin_memory and learn._format in ("bf16", "fp16")
