@@ -8,7 +8,7 @@ __all__ = ['Plan', 'LoopLearner']
 # %% ../nbs/46_loop.ipynb #126c02be
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -161,7 +161,7 @@ class LoopLearner(StepLearner):
         try:
             with (
                 keeping_memory(device, train.bs * train.seq_len),
-                nullcontext() if self._compile else faster_kernels(self.model.hf),
+                faster_kernels(self.model.hf, bool(self._compile)),
             ):
                 self._forward = replicated(Forward(self.model, self._sampler, self._compile), self.model.hf.config)
                 yield

@@ -33,6 +33,8 @@ def config(name="gpt2", **overrides):
         return hf.LlamaConfig(num_key_value_heads=1, **shape | overrides)
     if name == "gemma2":
         return hf.Gemma2Config(num_key_value_heads=1, head_dim=8, attn_logit_softcapping=None, **shape | overrides)
+    if name == "mistral":
+        return hf.MistralConfig(num_key_value_heads=1, sliding_window=4, **shape | overrides)
     if name == "opt":
         return hf.OPTConfig(ffn_dim=32, word_embed_proj_dim=8, dropout=0.0, **shape | overrides)
     if name == "bloom":
@@ -45,8 +47,9 @@ def loaders(tok, **options):
 
 
 def learner(dls, name="gpt2", settings=None, **options):
+    "In fp32 on any device, so that it can be compared closely."
     torch.manual_seed(0)
-    return causal_lm_learner(dls, config(name, **settings or {}), **options)
+    return causal_lm_learner(dls, config(name, **settings or {}), **{"precision": "fp32"} | options)
 
 
 def tokens(dl):

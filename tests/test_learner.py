@@ -29,7 +29,7 @@ from fastlm._layers import dropout_rates
 from fastlm._loss import Sampler
 
 
-@pytest.mark.parametrize("name", [*ARCHITECTURES, "gemma2", "opt", "bloom"])
+@pytest.mark.parametrize("name", [*ARCHITECTURES, "gemma2", "mistral", "opt", "bloom"])
 @pytest.mark.parametrize("frozen", [0, -1, 2])
 def test_loss_and_gradients_equal_the_plain_computation(tok, name, frozen):
     learn, seen = learner(loaders(tok, by_line=True, bs=60), name), Gradients()
@@ -47,7 +47,7 @@ def test_loss_and_gradients_equal_the_plain_computation(tok, name, frozen):
 
 def test_the_loss_in_several_chunks_of_a_real_vocabulary(gpt2_tok):
     learn, seen = learner(loaders(gpt2_tok, bs=60, by_line=True)), Gradients()
-    x, y = torch.randint(50257, (2, 24, 60))
+    x, y = torch.randint(50257, (2, 24, 60), device=learn.dls.device)
     model = copy.deepcopy(learn.lm.model)
     plain_loss(model, [(x, y)])[0].backward()
     learn.fit(1, cbs=[seen, Callback(before_batch=lambda cb: vars(cb.learn).update(xb=(x,), yb=(y,)))])
@@ -149,13 +149,17 @@ def test_drop_mult_scales_the_model_and_not_its_config(dls):
 @pytest.mark.parametrize("name", ["gpt2", "llama", "neox"])
 def test_attention_in_blocks_equals_the_plain_one_as_dropout_vanishes(tok, name):
     key, runs = "attn_pdrop" if name == "gpt2" else "attention_dropout", []
-    for rate in (1e-9, 0.0):
-        learn, seen = learner(loaders(tok, seq_len=150), name, {key: rate, "max_position_embeddings": 150}), Gradients()
+    for rate, kind in [(1e-9, "sdpa"), (0.0, "eager")]:
+        settings, options = {key: rate, "max_position_embeddings": 150}, {"attn_implementation": kind}
+        learn, seen = (
+            learner(loaders(tok, seq_len=150, device="cpu"), name, settings, model_kwargs=options),
+            Gradients(),
+        )
         used = Callback(before_step=lambda cb: runs.append(cb.lm.model.config._attn_implementation))
         learn.fit_steps(1, cbs=[seen, used])
         runs.append(seen.kept)
-        assert learn.lm.model.config._attn_implementation == "sdpa"
-    assert runs[::2] == ["fastlm_blocks", "sdpa"]
+        assert learn.lm.model.config._attn_implementation == kind
+    assert runs[::2] == ["fastlm_blocks", "eager"]
     torch.testing.assert_close(runs[1], runs[3])
 
 
