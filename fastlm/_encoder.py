@@ -98,6 +98,7 @@ class Encoder:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer, self.seen = tokenizer, 0
+        self.stretch = 1  # parts and batches grow on the fast road, where finding cuts would take much of the time
         self.literal = bool(getattr(tokenizer, "split_special_tokens", False))
 
     @cached_property
@@ -131,11 +132,6 @@ class Encoder:
     @cached_property
     def twin(self) -> FastBpe | None:
         return fast_bpe(self.backend) if self.backend else None
-
-    @property
-    def stretch(self) -> int:
-        "Parts and batches are longer on the fast road, where finding cuts would take much of the time."
-        return 4 if vars(self).get("twin") else 1
 
     @cached_property
     def lost_bytes(self) -> bytes:
@@ -176,10 +172,11 @@ class Encoder:
     def encode(self, parts: list[Part]) -> list[np.ndarray]:
         "The ids of each part, using every core."
         texts = [part.text for part in parts]
-        if self.backend is None:
+        if not texts or self.backend is None:
             return [np.array(encode(self.tokenizer, text), np.uint32) for text in texts]
         self.seen += sum(map(len, texts))
         twin = self.twin if self.seen > 300_000 else None  # building it takes longer than a small corpus does
+        self.stretch = 4 if twin else 1
         quick = [i for i, text in enumerate(texts) if twin.takes(text)] if twin else []
         found: dict[int, np.ndarray] = {}
         if twin and quick:

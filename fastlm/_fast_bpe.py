@@ -8,15 +8,33 @@ __all__ = ['byte_symbols', 'FastBpe', 'fast_bpe']
 # %% ../nbs/07_fast_bpe.ipynb #d41f1afc
 import json
 import re
+import unicodedata
+from typing import Any
 
 import numpy as np
 import tiktoken
-from tokenizers import Regex, Tokenizer, normalizers
+from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
+
+# %% ../nbs/07_fast_bpe.ipynb #a29f8172
+_GPT2_WORDS = r"(?>'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+)|\s+(?!\S)|\s+"
+_SINGLE_DIGITS = r"(?>'(?:[sdmt]|ll|ve|re)| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+)|\s+(?![^\s\p{N}])|\s+"
+_QWEN_START = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
+_SPACES = r"|\s+(?!\S)|\s+"
+
+
+def _pattern(splitter: dict[str, Any]) -> str | None:
+    "The pattern that splits as the pre-tokenizer `splitter` does."
+    *first, last = splitter.get("pretokenizers") or [splitter]
+    if last.get("type") != "ByteLevel" or last["add_prefix_space"]:
+        return None
+    if not last.get("use_regex", True):
+        qwen = {"type": "Split", "pattern": {"Regex": _QWEN_START + _SPACES}, "behavior": "Isolated", "invert": False}
+        return f"(?>{_QWEN_START}){_SPACES}" if first == [qwen] else None
+    if first == [{"type": "Digits", "individual_digits": True}]:
+        return _SINGLE_DIGITS
+    return None if first else _GPT2_WORDS
 
 # %% ../nbs/07_fast_bpe.ipynb #8bdaaed8
-_GPT2_WORDS = r"(?>'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+)|\s+(?!\S)|\s+"
-
-
 def byte_symbols() -> list[str]:
     "The character that stands for each byte in a byte-level vocabulary."
     visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
@@ -24,36 +42,32 @@ def byte_symbols() -> list[str]:
     return [chr(byte if byte in visible else next(spare)) for byte in range(256)]
 
 
-def _ranks(backend: Tokenizer) -> dict[bytes, int] | None:
+def _ranks(backend: Tokenizer, model: dict[str, Any]) -> dict[bytes, int] | None:
     "The vocabulary as tiktoken takes it, or None if it would encode differently."
-    spec = json.loads(backend.to_str())
-    model, words = spec["model"], spec["pre_tokenizer"] or {}
-    if model["type"] != "BPE" or spec["normalizer"] or words.get("type") != "ByteLevel":
-        return None
-    if words["add_prefix_space"] or not words.get("use_regex", True):
-        return None
-    if any(model.get(key) for key in ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges")):
+    extras = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges")
+    if model["type"] != "BPE" or any(map(model.get, extras)):
         return None
     vocab, symbols, tokenize = model["vocab"], byte_symbols(), backend.model.tokenize
     merged = [left + right for left, right in model["merges"]]
     ids = [vocab[token] for token in merged]
-    if not all(symbol in vocab for symbol in symbols) or ids != sorted({*ids}):
-        return None
-    if any(len(tokenize(token)) != 1 for token in merged):
+    if ids != sorted({*ids}) or any(len(tokenize(token)) != 1 for token in merged):
         return None
     to_bytes = {ord(symbol): byte for byte, symbol in enumerate(symbols)}
-    return {token.translate(to_bytes).encode("latin-1"): vocab[token] for token in symbols + merged}
+    return {token.translate(to_bytes).encode("latin-1"): vocab[token] for token in symbols + merged if token in vocab}
 
 # %% ../nbs/07_fast_bpe.ipynb #6d26d0db
 class FastBpe:
     "Encodes the texts that it `takes` exactly as `backend` does."
 
-    def __init__(self, backend: Tokenizer, ranks: dict[bytes, int]) -> None:
+    def __init__(self, backend: Tokenizer, pattern: str, ranks: dict[bytes, int]) -> None:
         # Never allowed, so never used. With no special token at all, tiktoken looks for one at every position.
         unused = {"<|unused|>": max(ranks.values()) + 1}
-        self.encoding = tiktoken.Encoding("fastlm", pat_str=_GPT2_WORDS, mergeable_ranks=ranks, special_tokens=unused)
-        added = [re.escape(token.content) for token in backend.get_added_tokens_decoder().values()]
-        self.added = re.compile("|".join(added)) if added else None
+        self.encoding = tiktoken.Encoding("fastlm", pat_str=pattern, mergeable_ranks=ranks, special_tokens=unused)
+        self.nfc, self.digits = backend.normalizer is not None, pattern == _SINGLE_DIGITS
+        self.lacking = {byte for byte in range(256) if bytes([byte]) not in ranks}
+        added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        added |= {unicodedata.normalize("NFC", token) for token in added}
+        self.added = re.compile("|".join(map(re.escape, added))) if added else None
         self.verdicts = np.zeros(0x110000, np.uint8)  # 0: not asked yet, 1: agreed, 2: disputed
         single = {bytes([byte]): byte for byte in range(256)}
         self.judges = [
@@ -61,24 +75,36 @@ class FastBpe:
                 tiktoken.Encoding("class", pat_str=kind, mergeable_ranks=single, special_tokens={}),
                 normalizers.Replace(Regex(f"[^{kind}]"), ""),
             )
-            for kind in (r"\p{L}", r"\p{N}", r"\s")
+            for kind in (r"\p{L}", r"\s", r"\p{N}")
         ]
+
+    def _disputed(self, characters: str) -> set[str]:
+        found = {character for character in characters if self.lacking.intersection(character.encode())}
+        for theirs, ours in self.judges:
+            members = {*ours.normalize_str(characters)}
+            found |= members ^ {*theirs.decode(theirs.encode_ordinary(characters))}
+        if self.digits:  # this splitter has a third table of digits; `members` are the last judge's
+            pieces = pre_tokenizers.Digits(True).pre_tokenize_str("xx".join(["", *characters, ""]))
+            found |= members ^ {piece for piece, _ in pieces if len(piece) == 1}
+        if self.nfc:  # Python can only vouch for the characters that it knows
+            found |= {character for character in characters if unicodedata.category(character) == "Cn"}
+        return found
 
     def takes(self, text: str) -> bool:
         # Very long texts are single words or runs of spaces, which overflow tiktoken's matcher.
         if len(text) > 200_000 or (self.added and self.added.search(text)):
+            return False
+        if any(chr(byte) in text for byte in self.lacking if byte < 128):
             return False
         if text.isascii():
             return True
         codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
         codes = codes[codes > 127]
         if len(new := codes[self.verdicts[codes] == 0]):
-            characters = "".join(map(chr, np.unique(new)))
-            self.verdicts[new] = 1
-            for theirs, ours in self.judges:
-                disputed = {*theirs.decode(theirs.encode_ordinary(characters))} ^ {*ours.normalize_str(characters)}
-                self.verdicts[[ord(character) for character in disputed]] = 2
-        return bool(self.verdicts[codes].max() == 1)
+            new = np.unique(new)
+            disputed = self._disputed("".join(map(chr, new)))
+            self.verdicts[new] = [1 + (chr(code) in disputed) for code in new]
+        return bool(self.verdicts[codes].max() == 1) and (not self.nfc or unicodedata.is_normalized("NFC", text))
 
     def encode(self, text: str) -> np.ndarray:
         return self.encoding.encode_to_numpy(text, disallowed_special=())
@@ -86,5 +112,9 @@ class FastBpe:
 
 def fast_bpe(backend: Tokenizer) -> FastBpe | None:
     "A faster twin of `backend`, if it has one."
-    ranks = _ranks(backend)
-    return FastBpe(backend, ranks) if ranks else None
+    spec = json.loads(backend.to_str())
+    pattern = _pattern(spec["pre_tokenizer"] or {})
+    if pattern is None or spec["normalizer"] not in (None, {"type": "NFC"}):
+        return None
+    ranks = _ranks(backend, spec["model"])
+    return FastBpe(backend, pattern, ranks) if ranks else None

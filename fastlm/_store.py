@@ -13,6 +13,7 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -203,11 +204,12 @@ class _Catalogue:
 EMPTY, TOO_LONG = "empty documents", "documents longer than max_len"
 UNKNOWN, LOST = "unknown tokens", "bytes that the tokenizer cannot encode"
 _BATCH, _PACK_TOKENS = 500_000, 64_000_000
+_Queue = list[tuple[_Unit, Part | None, int]]  # parts with their bytes; None ends a unit
 
 
 class _Builder:
-    def __init__(self, store: "Store", folder: Path, catalogue: _Catalogue, bar: Any) -> None:
-        tokenizer = store.tokenizer
+    def __init__(self, store: "Store", folder: Path, catalogue: _Catalogue, bar: Any, worker: Executor) -> None:
+        tokenizer, self.worker = store.tokenizer, worker
         self.store, self.folder, self.catalogue, self.bar, self.encoder = (
             store,
             folder,
@@ -218,7 +220,8 @@ class _Builder:
         self.opening = [start_id(tokenizer)] if store.options.by_line else added_bos(tokenizer)
         self.eos, self.unk = tokenizer.eos_token_id, tokenizer.unk_token_id
         self.writer: PackWriter | None = None
-        self.queue: list[tuple[_Unit, Part | None, int]] = []
+        self.queue: _Queue = []
+        self.sent: tuple[_Queue, Future[list[np.ndarray]]] | None = None
         self.queued = self.n_ids = self.n_bytes = 0
         self.keys: set[bytes] = set()
         self.origins: set[bytes] = set()
@@ -250,10 +253,18 @@ class _Builder:
         self.queue.append((unit, None, 0))
 
     def flush(self, last: bool = False) -> None:
-        parts = [part for _, part, _ in self.queue if part]
-        encoded = iter(self.encoder.encode(parts) if parts else [])
+        "Send the queue off to be encoded. Meanwhile the batch before it is written, and the next is read."
+        earlier, parts = self.sent, [part for _, part, _ in self.queue if part]
+        self.sent, self.queue, self.queued = (self.queue, self.worker.submit(self.encoder.encode, parts)), [], 0
+        if earlier:
+            self._write_batch(*earlier)
+        if last:
+            self._write_batch(*self.sent, last=True)
+
+    def _write_batch(self, queue: _Queue, work: Future[list[np.ndarray]], last: bool = False) -> None:
+        encoded = iter(work.result())
         try:
-            for unit, part, n_bytes in self.queue:
+            for unit, part, n_bytes in queue:
                 writer = self.writer = self.writer or PackWriter(self.folder, self.dtype)
                 assert unit.notes is not None
                 if part:
@@ -268,7 +279,6 @@ class _Builder:
                 self._finish()
         except OSError as error:
             raise _unwritable(self.folder, error) from error
-        self.queue, self.queued = [], 0
 
     def _write(self, writer: PackWriter, ids: np.ndarray, n_bytes: int, ends: bool, notes: Counter[str]) -> None:
         if len(ids):
@@ -351,9 +361,9 @@ class Store:
         check_counts(max_len=self.max_len)
         folder, origin = self._folder(), Origin(skipped=dict(source.skipped) if isinstance(source, Found) else {})
         keys, paths = list[bytes](), list[str | None]()
-        with _locked(folder), progress(f"Tokenizing {name}", None, "B") as bar:
+        with _locked(folder), progress(f"Tokenizing {name}", None, "B") as bar, ThreadPoolExecutor(1) as worker:
             catalogue = _Catalogue(folder)
-            builder = _Builder(self, folder, catalogue, bar)
+            builder = _Builder(self, folder, catalogue, bar, worker)
             try:
                 for unit in _units(source, name, self.options, origin.notes):
                     if not catalogue.has(unit.key) and unit.key not in builder.keys:

@@ -1,4 +1,5 @@
 import functools
+import random
 import sys
 
 import numpy as np
@@ -8,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
+from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from fastlm import _encoder, train_tokenizer
 from fastlm._encoder import Encoder
@@ -22,6 +24,8 @@ HARD = [
     "\t",
     "'s",
     "'LL",
+    "'ſ",
+    "\r\n",
     "1234567",
     "é",
     "e\u0301",
@@ -44,6 +48,28 @@ HARD = [
 hard_text = st.lists(st.sampled_from(HARD) | st.characters(codec="utf-8"), max_size=60).map("".join)
 
 
+FAST = ["gpt2", "pythia", "smollm", "qwen"]
+
+
+def byte_level(kind):
+    "Its merges are learned across words, so that a text split at any other place gets other ids."
+    backend, draw = Tokenizer(models.BPE()), random.Random(0)
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    alphabet = set(pre_tokenizers.ByteLevel.alphabet()) - ({"Ą", "ñ"} if kind == "smollm" else set())  # 0x04, 0xf1
+    backend.train_from_iterator(
+        ["".join(draw.choices(HARD[len(WORDS) - 3 :], k=3)) for _ in range(3000)],
+        trainers.BpeTrainer(vocab_size=900, initial_alphabet=[*alphabet], special_tokens=["<b>"], show_progress=False),
+    )
+    words = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=kind != "qwen")
+    first = (
+        pre_tokenizers.Split(Regex(PRETOKENIZE_REGEX), "isolated") if kind == "qwen" else pre_tokenizers.Digits(True)
+    )
+    backend.pre_tokenizer = words if kind == "pythia" else pre_tokenizers.Sequence([first, words])
+    if kind != "smollm":
+        backend.normalizer = normalizers.NFC()
+    return PreTrainedTokenizerFast(tokenizer_object=backend)
+
+
 @functools.cache
 def tokenizer_of(kind):
     if kind == "gpt2":
@@ -52,6 +78,8 @@ def tokenizer_of(kind):
         return train_tokenizer([TEXT], kind="char", lowercase=True)
     if kind == "python":
         return ByT5Tokenizer()
+    if kind in FAST:
+        return byte_level(kind)
     backend = Tokenizer(models.Unigram() if kind == "unigram" else models.BPE(unk_token="<unk>", fuse_unk=True))
     if kind == "sentencepiece":
         backend.pre_tokenizer = pre_tokenizers.Metaspace()
@@ -88,25 +116,36 @@ def test_parts_give_the_ids_of_the_whole(monkeypatch, kind, text):
     )
 
 
+@pytest.mark.parametrize("kind", FAST)
 @given(hard_text)
-def test_the_fast_road_gives_the_same_ids(text):
-    encoder = encoder_of("gpt2")
-    assert not encoder.twin.takes(text) or encoder.twin.encode(text).tolist() == encoder.backend.encode(text).ids
+def test_the_fast_road_gives_the_same_ids(kind, text):
+    encoder = encoder_of(kind)
+    for piece in (text, *(text[at : at + 8] for at in range(len(text)))):
+        if encoder.twin.takes(piece):
+            assert encoder.twin.encode(piece).tolist() == encoder.backend.encode(piece).ids
 
 
-def test_the_fast_road_agrees_across_unicode():
-    encoder, taken = encoder_of("gpt2"), 0
+@pytest.mark.parametrize(
+    "kind, text", [("smollm", "a\x04"), ("smollm", "\U00040000"), ("pythia", "e\u0301"), ("qwen", "<b>")]
+)
+def test_the_fast_road_leaves_what_it_would_encode_differently(kind, text):
+    assert encoder_of(kind).twin.takes("é 12") and not encoder_of(kind).twin.takes(text)
+
+
+@pytest.mark.parametrize("kind", FAST)
+def test_the_fast_road_agrees_across_unicode(kind):
+    encoder, taken = encoder_of(kind), 0
     for code in [
         *range(0x2100),
         *range(0x2100, 0xD800, 29),
         *range(0xE000, 0x33000, 29),
         *range(0x33000, sys.maxunicode, 9973),
     ]:
-        text = "a{0}'s 1{0}  {0}\n".format(chr(code))
+        text = "a{0}'s 1{0}  {0}\n'{0}e".format(chr(code))
         if encoder.twin.takes(text):
             assert encoder.twin.encode(text).tolist() == encoder.backend.encode(text).ids, hex(code)
             taken += 1
-    assert taken > 14_000
+    assert taken > (14_000 if kind in ("gpt2", "smollm") else 11_000)
 
 
 def test_the_fast_road_is_only_for_tokenizers_that_it_matches(tok):
