@@ -57,7 +57,7 @@ def tokenizing(data: str, repeats: int) -> None:
     "MB of text a second, from a 30 MB file to tokens on disk"
     with tempfile.TemporaryDirectory() as folder:
         write_corpus(data, Path(folder), 30, "file")
-        for tokenizer in ("distilgpt2", "HuggingFaceTB/SmolLM2-135M"):
+        for tokenizer in ("distilgpt2", "HuggingFaceTB/SmolLM2-135M", "google-t5/t5-small"):
             print(f"{tokenizer}\n")
             jobs = {
                 who: {"job": "corpus.build", "folder": folder, "tokenizer": tokenizer, "who": who}

@@ -10,7 +10,7 @@ import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from itertools import chain
 from typing import NamedTuple
@@ -100,12 +100,24 @@ class Encoder:
         self.tokenizer, self.seen = tokenizer, 0
         self.stretch = 1  # parts and batches grow on the fast road, where finding cuts would take much of the time
         self.literal = bool(getattr(tokenizer, "split_special_tokens", False))
+        # Threads start on first use. They are kept, as each builds its own tiktoken.
+        self.n_threads = min(os.cpu_count() or 1, 8)
+        self._worker, self._pool = ThreadPoolExecutor(1), ThreadPoolExecutor(self.n_threads)
+
+    def close(self) -> None:
+        self._worker.shutdown(cancel_futures=True)
+        self._pool.shutdown()
 
     @cached_property
     def backend(self) -> Tokenizer | None:
         if (original := backend_of(self.tokenizer)) is None:
             return None
-        backend = Tokenizer.from_str(original.to_str())
+        # Settings of its own around the same model; a full copy takes a second for a large vocabulary.
+        backend, added = Tokenizer(original.model), original.get_added_tokens_decoder()
+        backend.normalizer, backend.pre_tokenizer = original.normalizer, original.pre_tokenizer
+        backend.add_tokens([added[i] for i in sorted(added)])
+        if repr(sorted(backend.get_added_tokens_decoder().items())) != repr(sorted(added.items())):
+            backend = Tokenizer.from_str(original.to_str())
         backend.no_truncation()
         backend.no_padding()
         backend.post_processor, backend.encode_special_tokens = None, self.literal
@@ -169,6 +181,10 @@ class Encoder:
                 yield Part(lead + held, True, len(lead), lead_ids)
                 held, lead, lead_ids, look = "", "", 0, PART
 
+    def start(self, parts: list[Part]) -> Future[list[np.ndarray]]:
+        "`encode` in the background."
+        return self._worker.submit(self.encode, parts)
+
     def encode(self, parts: list[Part]) -> list[np.ndarray]:
         "The ids of each part, using every core."
         texts = [part.text for part in parts]
@@ -180,11 +196,9 @@ class Encoder:
         quick = [i for i, text in enumerate(texts) if twin.takes(text)] if twin else []
         found: dict[int, np.ndarray] = {}
         if twin and quick:
-            n = (
-                min(os.cpu_count() or 1, 16) if len(texts) * 500 < sum(map(len, texts)) else 1
-            )  # short texts only fight for the GIL
-            with ThreadPoolExecutor(n) as pool:
-                found.update(chain(*pool.map(lambda k: [(i, twin.encode(texts[i])) for i in quick[k::n]], range(n))))
+            short = sum(map(len, texts)) < 500 * len(texts)  # such texts only fight for the GIL
+            n = 1 if short else 8 * self.n_threads
+            found.update(chain(*self._pool.map(lambda k: [(i, twin.encode(texts[i])) for i in quick[k::n]], range(n))))
         rest = [i for i in range(len(texts)) if i not in found]
         for i, encoding in zip(
             rest, self.backend.encode_batch_fast([texts[i] for i in rest], add_special_tokens=False)

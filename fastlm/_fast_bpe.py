@@ -8,6 +8,7 @@ __all__ = ['byte_symbols', 'FastBpe', 'fast_bpe']
 # %% ../nbs/07_fast_bpe.ipynb #d41f1afc
 import json
 import re
+import threading
 import unicodedata
 from typing import Any
 
@@ -60,9 +61,7 @@ class FastBpe:
     "Encodes the texts that it `takes` exactly as `backend` does."
 
     def __init__(self, backend: Tokenizer, pattern: str, ranks: dict[bytes, int]) -> None:
-        # Never allowed, so never used. With no special token at all, tiktoken looks for one at every position.
-        unused = {"<|unused|>": max(ranks.values()) + 1}
-        self.encoding = tiktoken.Encoding("fastlm", pat_str=pattern, mergeable_ranks=ranks, special_tokens=unused)
+        self.pattern, self.ranks, self.mine = pattern, ranks, threading.local()
         self.nfc, self.digits = backend.normalizer is not None, pattern == _SINGLE_DIGITS
         self.lacking = {byte for byte in range(256) if bytes([byte]) not in ranks}
         added = {token.content for token in backend.get_added_tokens_decoder().values()}
@@ -107,7 +106,13 @@ class FastBpe:
         return bool(self.verdicts[codes].max() == 1) and (not self.nfc or unicodedata.is_normalized("NFC", text))
 
     def encode(self, text: str) -> np.ndarray:
-        return self.encoding.encode_to_numpy(text, disallowed_special=())
+        if not hasattr(self.mine, "encoding"):  # threads that share one slow each other down
+            # Never allowed, so never used. With no special token at all, tiktoken looks for one at every position.
+            unused = {"<|unused|>": max(self.ranks.values()) + 1}
+            self.mine.encoding = tiktoken.Encoding(
+                "fastlm", pat_str=self.pattern, mergeable_ranks=self.ranks, special_tokens=unused
+            )
+        return self.mine.encoding.encode_to_numpy(text, disallowed_special=())
 
 
 def fast_bpe(backend: Tokenizer) -> FastBpe | None:

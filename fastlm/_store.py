@@ -13,7 +13,7 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -208,8 +208,8 @@ _Queue = list[tuple[_Unit, Part | None, int]]  # parts with their bytes; None en
 
 
 class _Builder:
-    def __init__(self, store: "Store", folder: Path, catalogue: _Catalogue, bar: Any, worker: Executor) -> None:
-        tokenizer, self.worker = store.tokenizer, worker
+    def __init__(self, store: "Store", folder: Path, catalogue: _Catalogue, bar: Any) -> None:
+        tokenizer = store.tokenizer
         self.store, self.folder, self.catalogue, self.bar, self.encoder = (
             store,
             folder,
@@ -255,7 +255,7 @@ class _Builder:
     def flush(self, last: bool = False) -> None:
         "Send the queue off to be encoded. Meanwhile the batch before it is written, and the next is read."
         earlier, parts = self.sent, [part for _, part, _ in self.queue if part]
-        self.sent, self.queue, self.queued = (self.queue, self.worker.submit(self.encoder.encode, parts)), [], 0
+        self.sent, self.queue, self.queued = (self.queue, self.encoder.start(parts)), [], 0
         if earlier:
             self._write_batch(*earlier)
         if last:
@@ -361,9 +361,9 @@ class Store:
         check_counts(max_len=self.max_len)
         folder, origin = self._folder(), Origin(skipped=dict(source.skipped) if isinstance(source, Found) else {})
         keys, paths = list[bytes](), list[str | None]()
-        with _locked(folder), progress(f"Tokenizing {name}", None, "B") as bar, ThreadPoolExecutor(1) as worker:
+        with _locked(folder), progress(f"Tokenizing {name}", None, "B") as bar:
             catalogue = _Catalogue(folder)
-            builder = _Builder(self, folder, catalogue, bar, worker)
+            builder = _Builder(self, folder, catalogue, bar)
             try:
                 for unit in _units(source, name, self.options, origin.notes):
                     if not catalogue.has(unit.key) and unit.key not in builder.keys:
@@ -376,6 +376,7 @@ class Store:
                     paths.append(unit.content if isinstance(unit.content, str) else None)
                 builder.flush(last=True)
             finally:
+                builder.encoder.close()
                 if builder.writer:
                     builder.writer.abandon()
             stream = catalogue.stream(keys, paths, origin)

@@ -7,12 +7,12 @@ import pytest
 from helpers import TEXT, WORDS
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
 from fastlm import _encoder, train_tokenizer
-from fastlm._encoder import Encoder
+from fastlm._encoder import Encoder, Part
 from fastlm._fast_bpe import fast_bpe
 
 HARD = [
@@ -153,6 +153,17 @@ def test_the_fast_road_is_only_for_tokenizers_that_it_matches(tok):
     vocab = {symbol: i for i, symbol in enumerate([*pre_tokenizers.ByteLevel.alphabet(), "ab", "bc", "abc"])}
     tok.backend_tokenizer.model = models.BPE(vocab, [("a", "b"), ("b", "c"), ("a", "bc")])  # "abc" is never reached
     assert not fast_bpe(tok.backend_tokenizer)
+
+
+@pytest.mark.parametrize("literal", [False, True])
+def test_added_tokens_count_and_the_users_truncation_does_not(tok, literal):
+    tok.add_tokens([AddedToken("<l>", lstrip=True), AddedToken("cat", single_word=True), "owl sang"])
+    tok.add_special_tokens({"pad_token": "<pad>"})
+    tok.split_special_tokens, text = literal, "a  <l> cat cats <pad> the owl sang" * 3
+    wanted, encoder = tok(text, add_special_tokens=False)["input_ids"], Encoder(tok)
+    for _ in range(2):
+        tok(text, truncation=True, max_length=4)
+        assert encoder.encode([Part(text, True)])[0].tolist() == wanted
 
 
 def test_text_with_no_safe_place_is_whole_up_to_a_limit(monkeypatch):
