@@ -10,6 +10,7 @@ from benchmarks import corpus, recipes, scaling, speed
 ALL = [
     speed.training,
     speed.no_dropout,
+    speed.large_batches,
     speed.memory,
     speed.time_to_loss,
     speed.inference,

@@ -36,7 +36,7 @@ def durations(ticks: list[Any]) -> list[float]:
 @dataclass
 class Job:
     data: str
-    steps: int = 6
+    steps: int = 8 if DEVICE == "cpu" else 50
     bs: int = 4
     seq_len: int = 256
     dropout: float = 0.1
@@ -86,13 +86,14 @@ class Job:
         }
 
 
-def fastai_ticks(ticks: list[Any], steps: int) -> Any:
-    "A callback that notes the end of each step, and stops the fit after `steps`."
+def fastai_ticks(ticks: list[Any], steps: int | None = None) -> Any:
+    "A callback that notes the end of each step. Given `steps`, it stops the fit there, before any validation."
     from fastai.callback.core import Callback, CancelFitException
 
-    def after_batch(_: Callback) -> None:
-        ticks.append(mark())
-        if len(ticks) >= steps:
+    def after_batch(cb: Callback) -> None:
+        if cb.training:
+            ticks.append(mark())
+        if len(ticks) == steps:
             raise CancelFitException
 
     return Callback(after_batch=after_batch)

@@ -32,7 +32,7 @@ def sampled(data: str, domain: str, sampled_softmax: bool) -> dict[str, float]:
     )
     dls, ticks = CausalLMDataLoaders.from_texts(train, "distilgpt2", valid, bs=4, seq_len=256, seed=0), []
     learn = causal_lm_learner(dls, drop_mult=0, sampled_softmax=sampled_softmax)
-    learn.fit_steps(20, 5e-4, cbs=fastai_ticks(ticks, 20))
+    learn.fit_steps(50, 3e-4, cbs=fastai_ticks(ticks))
     outside = Path(data, "wikitext-2-test.txt").read_text(encoding="utf-8")[:16_000]
     return {
         "tokens/s": rate(ticks, 1024),
@@ -42,7 +42,7 @@ def sampled(data: str, domain: str, sampled_softmax: bool) -> dict[str, float]:
 
 
 def sampled_softmax(data: str, repeats: int) -> None:
-    "the sampled loss beside the exact one after 20 steps, inside and outside the training domain"
+    "the sampled loss beside the exact one after 50 steps, inside and outside the training domain"
     keys = ["tokens/s", "loss inside", "loss on WikiText"]
     results = {
         (domain, flag): run("scaling.sampled", data=data, domain=domain, sampled_softmax=flag)

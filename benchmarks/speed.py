@@ -2,6 +2,8 @@
 
 from benchmarks.harness import compare, in_turn, median, run, table
 
+CONTENDERS = ("fastlm", "trainer", "trl", "fastai", "compiled_loop")
+
 
 def _train(data: str, who: str, **settings: object) -> dict[str, object]:
     return {"job": "contenders.train", "data": data, "who": who, **settings}
@@ -9,24 +11,34 @@ def _train(data: str, who: str, **settings: object) -> dict[str, object]:
 
 def training(data: str, repeats: int) -> None:
     "tokens a second at 4 × 256, dropout 0.1"
-    compare(
-        in_turn(
-            repeats,
-            {who: _train(data, who, steps=5) for who in ("fastlm", "trainer", "trl", "fastai", "compiled_loop")},
-        ),
-        "tokens/s",
-        "trainer",
-    )
+    compare(in_turn(repeats, {who: _train(data, who) for who in CONTENDERS}), "tokens/s", "trainer")
+
+
+def large_batches(data: str, repeats: int) -> None:
+    "on a GPU only: tokens a second and peak memory in bf16 at 16 × 1024, dropout 0.1"
+    import torch
+
+    if not torch.cuda.is_available():
+        print("Skipped: there is no GPU.")
+        return
+    shape = {"precision": "bf16", "bs": 16, "seq_len": 1024, "steps": 16}
+    jobs = {who: _train(data, who, **shape) for who in CONTENDERS}
+    jobs["fastlm, compiled"] = _train(data, "fastlm", options={"compile": True}, **shape)
+    results = in_turn(repeats, jobs)
+    compare(results, "tokens/s", "trainer")
+    compare(results, "peak_mb", "trainer")
+    best = run("contenders.limit", precision="bf16", seq_len=1024)
+    print(f"limit: {best['tokens/s']:,.0f} tokens/s, from {best['GFLOP/s']:,.0f} GFLOP/s")
 
 
 def no_dropout(data: str, repeats: int) -> None:
     "tokens a second at 4 × 256 with no dropout, beside the machine's limit"
     jobs = {"limit": {"job": "contenders.limit"}} | {
-        who: _train(data, who, dropout=0.0, steps=5) for who in ("fastlm", "trainer")
+        who: _train(data, who, dropout=0.0) for who in ("fastlm", "trainer")
     }
     results = in_turn(
         repeats,
-        jobs | {"fastlm, sampled": _train(data, "fastlm", dropout=0.0, steps=5, options={"sampled_softmax": True})},
+        jobs | {"fastlm, sampled": _train(data, "fastlm", dropout=0.0, options={"sampled_softmax": True})},
     )
     compare(results, "tokens/s", "limit")
     print(f"matrix products: {median(results['limit'], 'GFLOP/s'):.0f} GFLOP/s")
@@ -47,16 +59,16 @@ def memory(data: str, repeats: int) -> None:
 
 
 def time_to_loss(data: str, repeats: int) -> None:
-    "training time of the shortest schedule, in tens of steps, that ends at validation loss 3.82"
-    fast = {"dropout": 0.0, "lr": 5e-4, "options": {"sampled_softmax": True}}
+    "training time of the shortest schedule, in fives of steps, that ends at validation loss 3.82"
+    fast = {"dropout": 0.0, "options": {"sampled_softmax": True}}
     rows = []
-    for who, steps, settings in [("fastlm", 30, fast), ("trainer", 40, {})]:
+    for who, steps, settings in [("fastlm", 40, fast), ("trainer", 50, {})]:
         reached: dict[int, bool] = {}
         while steps > 0 and steps not in reached:
             result = run(**_train(data, who, steps=steps, validate=True, **settings))
             reached[steps] = result["loss"] <= 3.82
             rows.append([who, steps, result["loss"], result["seconds"], "reached" * reached[steps]])
-            steps += -10 if reached[steps] else 10
+            steps += -5 if reached[steps] else 5
     table(["", "steps", "validation loss", "seconds", ""], rows)
 
 

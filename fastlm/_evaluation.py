@@ -27,7 +27,7 @@ from ._report import Fields
 from ._store import Store
 from ._stream import Stream
 from ._tuning import faster_kernels, keeping_memory
-from ._windows import IGNORE, Windows
+from ._windows import IGNORE, Windows, check_fits
 
 # %% ../nbs/31_evaluation.ipynb #6d5733eb
 def perplexity_of(loss: float) -> float:
@@ -70,10 +70,7 @@ def strided(read: Any, n_tokens: int, seq_len: int, stride: int, rows: int) -> I
 def window_length(model: Any, seq_len: int | None) -> int:
     "`seq_len` if the model can take it; by default its context, up to 1,024."
     context = context_length(model)
-    if seq_len and context and seq_len > context:
-        raise ValueError(
-            f"seq_len is {seq_len}, but the model's context holds {context} tokens. Pass seq_len={context} or less."
-        )
+    check_fits(seq_len, context)
     return seq_len or min(context or 1024, 1024)
 
 

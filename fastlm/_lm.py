@@ -29,6 +29,9 @@ from ._vocabulary import fit_vocabulary
 class CausalLM:
     "`model` and `tokenizer`, each a hub name, a folder or the object; a config makes a new model."
 
+    _fitted: tuple[int, str] | None = None  # the tokenizer's state when `_n_ids` was counted
+    _n_ids = 0
+
     def __init__(self, model: Any, tokenizer: Any, model_kwargs: dict[str, Any] | None = None) -> None:
         self.tokenizer, options, adapter = load_tokenizer(tokenizer), model_kwargs or {}, None
         new = isinstance(model, PretrainedConfig)
@@ -59,9 +62,8 @@ class CausalLM:
 
     def _refit(self) -> None:
         "The tokenizer is the user's object, and may have been changed since."
-        if (state := (len(self.tokenizer.added_tokens_decoder), str(self.tokenizer.special_tokens_map))) != getattr(
-            self, "_fitted", None
-        ):
+        state = len(self.tokenizer.added_tokens_decoder), str(self.tokenizer.special_tokens_map)
+        if state != self._fitted:
             repair(self.tokenizer)
             fit_vocabulary(unwrapped(self.model), self.tokenizer, {})
             self._fitted, self._n_ids = state, id_count(self.tokenizer)

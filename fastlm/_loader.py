@@ -26,7 +26,7 @@ from ._report import Report, describe, leaked_share, make_report
 from ._store import Store
 from ._stream import Stream
 from ._tokenizers import added_bos, decode, load_tokenizer
-from ._windows import IGNORE, Windows
+from ._windows import IGNORE, Windows, check_fits
 
 # %% ../nbs/14_loader.ipynb #3da07036
 _LOADER_KEYS = {"bs", "seq_len", "seed", "shuffle", "num_workers", "device", "pin_memory", "after_batch"}
@@ -177,10 +177,7 @@ class TokenLoader(TfmdDL):
         if context is None or self.seq_len <= context:
             return
         if self.seq_len_given:
-            raise ValueError(
-                f"seq_len is {self.seq_len}, but the model's context holds {context} tokens. Pass seq_len={context} "
-                "or less."
-            )
+            check_fits(self.seq_len, context)
         self.seq_len = context
         self.dataset = self._windows(self.dataset)
         self.n = len(self.dataset)

@@ -140,7 +140,7 @@ class _HeadLoss(torch.autograd.Function):
                 "The fused loss can be differentiated once. Pass a loss_func to get the plain computation."
             )
         ctx.grads = None  # with no other owner, autograd adopts these tensors instead of copying them
-        if not (factor.is_cpu and factor == 1):
+        if not (_on_cpu(factor) and factor == 1):
             grads = [grad if grad is None else grad.mul_(factor) for grad in grads]
         return *grads, None, None, None
 

@@ -2,10 +2,13 @@
 
 import pytest
 import torch
-from helpers import needs_gpu
+from helpers import learner, loaders, needs_gpu
 from torch.nn.functional import cross_entropy, linear
+from torch.profiler import ProfilerActivity, profile
 
 from fastlm._loss import gpu_slope, head_loss, head_scores, logit_scores
+from fastlm._step import Forward
+from fastlm._tuning import faster_kernels
 
 
 @pytest.fixture(params=["cpu", "gpu road on the cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -86,3 +89,14 @@ def test_the_compiled_slope_equals_the_plain_one():
     logits, targets, factors = torch.randn(5, 64), torch.randint(64, (5, 1)), torch.rand(5, 1)
     compiled = torch.compile(gpu_slope, backend="aot_eager", fullgraph=True)
     torch.testing.assert_close(compiled(logits.clone(), targets, factors), gpu_slope(logits, targets, factors))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama", "neox"])
+def test_the_gpus_road_reads_no_value_back(tok, name, monkeypatch):
+    monkeypatch.setattr("fastlm._loss._on_cpu", lambda _: False)
+    learn = learner(loaders(tok, device="cpu"), name)
+    batch = learn.dls.one_batch()
+    with faster_kernels(learn.lm.model), profile(activities=[ProfilerActivity.CPU]) as profiled:
+        Forward(learn.model)(*batch).backward()
+    called = {event.name for event in profiled.events()}
+    assert "aten::mm" in called and not called & {"aten::item", "aten::nonzero"}
