@@ -48,14 +48,10 @@ def memory(data: str, repeats: int) -> None:
     "peak memory over three steps at 4 × 1024"
     for dropout in (0.1, 0.0):
         print(f"dropout {dropout}\n")
-        compare(
-            in_turn(
-                repeats,
-                {who: _train(data, who, seq_len=1024, steps=3, dropout=dropout) for who in ("fastlm", "trainer")},
-            ),
-            "peak_mb",
-            "trainer",
-        )
+        jobs = {who: _train(data, who, seq_len=1024, steps=3, dropout=dropout) for who in ("fastlm", "trainer")}
+        results = in_turn(repeats, jobs)
+        compare(results, "peak_mb", "trainer")
+        compare(results, "tokens/s", "trainer")
 
 
 def time_to_loss(data: str, repeats: int) -> None:

@@ -42,9 +42,10 @@ def keeping_memory(device: torch.device, tokens: int = 0) -> Iterator[None]:
     global _keepers
     libc = ctypes.CDLL(None) if device.type == "cpu" and not _keepers and _may_tune_malloc() else None
     if libc:
-        libc.mallopt(_MMAP_THRESHOLD, 32 << 20)  # where glibc's own adjustment ends up
         if tokens <= LARGE_BATCH:
             libc.mallopt(_MMAP_MAX, 0)
+        else:
+            libc.mallopt(_MMAP_THRESHOLD, 8 << 20)
         libc.mallopt(_TRIM_THRESHOLD, -1)
     _keepers += 1
     try:
@@ -53,6 +54,7 @@ def keeping_memory(device: torch.device, tokens: int = 0) -> Iterator[None]:
         _keepers -= 1
         if libc:
             libc.mallopt(_MMAP_MAX, 65536)
+            libc.mallopt(_MMAP_THRESHOLD, 32 << 20)  # where glibc's own adjustment, which any mallopt stops, ends up
             libc.mallopt(_TRIM_THRESHOLD, 128 * 1024)
             libc.malloc_trim(0)
 
