@@ -6,6 +6,7 @@ from helpers import learner, loaders, needs_gpu
 from torch.nn.functional import cross_entropy, linear
 from torch.profiler import ProfilerActivity, profile
 
+from fastlm._attention import ATTENTION
 from fastlm._loss import gpu_slope, head_loss, head_scores, logit_scores
 from fastlm._step import Forward
 from fastlm._tuning import faster_kernels
@@ -100,3 +101,12 @@ def test_the_gpus_road_reads_no_value_back(tok, name, monkeypatch):
         Forward(learn.model)(*batch).backward()
     called = {event.name for event in profiled.events()}
     assert "aten::mm" in called and not called & {"aten::item", "aten::nonzero"}
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mistral"])
+def test_the_attention_that_a_gpu_compiles_is_one_graph(tok, name):
+    learn = learner(loaders(tok, device="cpu"), name)
+    ids = learn.dls.one_batch()[0]
+    plain = learn.model(ids)
+    learn.lm.model.set_attn_implementation(ATTENTION)
+    torch.testing.assert_close(Forward(learn.model, compile={"backend": "eager", "fullgraph": True})(ids), plain)
