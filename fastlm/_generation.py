@@ -14,9 +14,17 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList, PreTrainedTokenizerBase, StoppingCriteriaList
+from transformers import (
+    LogitsProcessorList,
+    PreTrainedTokenizerBase,
+    StoppingCriteriaList,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from ._display import notice
 from ._models import context_length, evaluating
@@ -34,6 +42,32 @@ def set_random_state(device: torch.device, state: Tensor) -> None:
         torch.set_rng_state(state)
     else:
         torch.get_device_module(device).set_rng_state(state, device)
+
+# %% ../nbs/30_generation.ipynb #f1b3bde8
+class _TopP(TopPLogitsWarper):
+    def __call__(self, input_ids: Any, scores: Any) -> Any:
+        rising = torch.from_numpy(np.sort(scores.numpy()))
+        n_dropped = (rising.softmax(-1).cumsum(-1)[:, :-1] <= 1 - self.top_p).sum(1, keepdim=True)
+        lowest = rising.gather(1, n_dropped)
+        if ((scores < lowest).sum(1, keepdim=True) != n_dropped).any():  # the cut falls between equal scores
+            return super().__call__(input_ids, scores)
+        return scores.masked_fill(scores < lowest, -torch.inf)
+
+
+def _use_quick_top_p(model: Any, options: dict[str, Any]) -> None:
+    "transformers applies its own sampling steps after the given ones, so those up to `top_p` move over together."
+    beams, top_h = (options.get(key, getattr(model.generation_config, key, None)) for key in ("num_beams", "top_h"))
+    if (
+        model.device.type != "cpu"
+        or options["top_p"] == 1
+        or (beams or 1) > 1
+        or top_h
+        or "generation_config" in options
+    ):
+        return
+    top_k = [TopKLogitsWarper(options["top_k"])] if options["top_k"] else []
+    options["logits_processor"] += [TemperatureLogitsWarper(options["temperature"]), *top_k, _TopP(options["top_p"])]
+    options.update(temperature=1.0, top_k=0, top_p=1.0)
 
 # %% ../nbs/30_generation.ipynb #2df2ae34
 @dataclass
@@ -162,6 +196,7 @@ class Generator:
         options["stopping_criteria"] = StoppingCriteriaList(
             [finished] * bool(self.stops or self.on_token) + [*options.get("stopping_criteria", [])]
         )
+        _use_quick_top_p(self.model, options)
         if (least := self.minimum - (len(rows[0].ids) - rows[0].n_prompt)) > 0:
             options["min_new_tokens"] = min(least, count)
         out = self.model.generate(

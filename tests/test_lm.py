@@ -196,3 +196,15 @@ def test_a_missing_extra_names_the_install_command(dls, monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(ImportError, match="pip install peft"):
         learner(dls, lora=2)
+
+
+@pytest.mark.parametrize("options", [{}, {"top_k": 20}, {"min_p": 0.5}, {"repetition_penalty": 1.5}, {"num_beams": 2}])
+def test_sampling_draws_what_transformers_draws(dls, options):
+    lm, options = (
+        learner(dls, settings={"initializer_range": 0.5}).lm,
+        {"temperature": 0.7, "top_p": 0.6, "top_k": 0} | options,
+    )
+    prompt = lm.tokenizer("the cat", return_tensors="pt").to(lm.model.device)
+    torch.manual_seed(1)
+    ids = lm.model.eval().generate(**prompt, do_sample=True, max_new_tokens=30, min_new_tokens=30, **options)
+    assert lm.generate("the cat", 30, seed=1, min_new_tokens=30, **options) == lm.tokenizer.decode(ids[0])
