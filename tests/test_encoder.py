@@ -97,7 +97,7 @@ def tokenizer_of(kind):
     if kind == "sentencepiece":  # as Llama 2's: learned on words, and run on the text unsplit
         backend.pre_tokenizer = None
         backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    return PreTrainedTokenizerFast(tokenizer_object=backend)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, add_prefix_space=kind == "prefix")
 
 
 encoder_of = functools.cache(lambda kind: Encoder(tokenizer_of(kind)))

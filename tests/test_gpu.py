@@ -1,4 +1,4 @@
-"""What only a GPU can show. On a machine that has one, the rest of the suite runs on it too."""
+"""What only a GPU can show. They skip without one."""
 
 import os
 
