@@ -199,12 +199,9 @@ class Encoder:
             short = sum(map(len, texts)) < 500 * len(texts)  # such texts only fight for the GIL
             n = 1 if short else 8 * self.n_threads
             found.update(chain(*self._pool.map(lambda k: [(i, twin.encode(texts[i])) for i in quick[k::n]], range(n))))
-        rest, backend = [i for i in range(len(texts)) if i not in found], self.backend
-
-        def ordinary(share: list[int]) -> list[tuple[int, np.ndarray]]:
-            encodings = backend.encode_batch_fast([texts[i] for i in share], add_special_tokens=False)
-            return [(i, np.array(encoding.ids, np.uint32)) for i, encoding in zip(share, encodings)]
-
-        # In shares, so that one's ids are copied out while the cores encode another.
-        found.update(chain(*self._pool.map(ordinary, [rest[k::4] for k in range(min(4, len(rest)))])))
+        rest = [i for i in range(len(texts)) if i not in found]
+        for i, encoding in zip(
+            rest, self.backend.encode_batch_fast([texts[i] for i in rest], add_special_tokens=False)
+        ):
+            found[i] = np.array(encoding.ids, np.uint32)
         return [found[i][part.lead_ids :] for i, part in enumerate(parts)]
