@@ -69,22 +69,22 @@ class FastBpe:
         self.added = re.compile("|".join(map(re.escape, added))) if added else None
         self.verdicts = np.zeros(0x110000, np.uint8)  # 0: not asked yet, 1: agreed, 2: disputed
         single = {bytes([byte]): byte for byte in range(256)}
-        self.judges = [
-            (
+        self.judges = {
+            kind: (
                 tiktoken.Encoding("class", pat_str=kind, mergeable_ranks=single, special_tokens={}),
                 normalizers.Replace(Regex(f"[^{kind}]"), ""),
             )
-            for kind in (r"\p{L}", r"\s", r"\p{N}")
-        ]
+            for kind in (r"\p{L}", r"\p{N}", r"\s")
+        }
 
     def _disputed(self, characters: str) -> set[str]:
         found = {character for character in characters if self.lacking.intersection(character.encode())}
-        for theirs, ours in self.judges:
-            members = {*ours.normalize_str(characters)}
-            found |= members ^ {*theirs.decode(theirs.encode_ordinary(characters))}
-        if self.digits:  # this splitter has a third table of digits; `members` are the last judge's
+        members = {kind: {*ours.normalize_str(characters)} for kind, (_, ours) in self.judges.items()}
+        for kind, (theirs, _) in self.judges.items():
+            found |= members[kind] ^ {*theirs.decode(theirs.encode_ordinary(characters))}
+        if self.digits:  # this splitter has a third table of digits
             pieces = pre_tokenizers.Digits(True).pre_tokenize_str("xx".join(["", *characters, ""]))
-            found |= members ^ {piece for piece, _ in pieces if len(piece) == 1}
+            found |= members[r"\p{N}"] ^ {piece for piece, _ in pieces if len(piece) == 1}
         if self.nfc:  # Python can only vouch for the characters that it knows
             found |= {character for character in characters if unicodedata.category(character) == "Cn"}
         return found

@@ -48,10 +48,10 @@ class _TopP(TopPLogitsWarper):
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         rising = torch.from_numpy(np.sort(scores.numpy()))
         n_dropped = (rising.softmax(-1).cumsum(-1)[:, :-1] <= 1 - self.top_p).sum(1, keepdim=True)
-        lowest = rising.gather(1, n_dropped)
-        if ((scores < lowest).sum(1, keepdim=True) != n_dropped).any():  # the cut falls between equal scores
+        dropped = scores < rising.gather(1, n_dropped)
+        if (dropped.sum(1, keepdim=True) != n_dropped).any():  # the cut falls between equal scores
             return super().__call__(input_ids, scores)
-        return scores.masked_fill(scores < lowest, -torch.inf)
+        return scores.masked_fill(dropped, -torch.inf)
 
 
 def _use_quick_top_p(model: Any, options: dict[str, Any]) -> None:

@@ -65,18 +65,23 @@ def faster_kernels(model: Any, compiled: bool = False) -> Iterator[None]:
     base = unwrapped(model)
     on_cpu = base.device.type == "cpu"
     with ExitStack() as undo:
-        for module in [] if compiled else list(base.modules()):
-            for name, child in list(module.named_children()):
-                if type(child) in (NewGELUActivation, FastGELUActivation):
-                    setattr(module, name, nn.GELU("tanh").train(child.training))
-                    undo.callback(_put_back, module, name, child)
-            if type(module) is nn.Dropout and on_cpu and module.p and "forward" not in vars(module):
-                vars(module)["forward"] = partial(dropout, module)
-                undo.callback(vars(module).pop, "forward", None)
+        if not compiled:
+            _swap_modules(base, on_cpu, undo)
         if implementation(base) == "sdpa" and not (compiled and on_cpu):
             _set_attention(base, ATTENTION)
             undo.callback(_set_attention, base, "sdpa")
         yield
+
+
+def _swap_modules(base: nn.Module, on_cpu: bool, undo: ExitStack) -> None:
+    for module in list(base.modules()):
+        for name, child in list(module.named_children()):
+            if type(child) in (NewGELUActivation, FastGELUActivation):
+                setattr(module, name, nn.GELU("tanh").train(child.training))
+                undo.callback(_put_back, module, name, child)
+        if type(module) is nn.Dropout and on_cpu and module.p and "forward" not in vars(module):
+            vars(module)["forward"] = partial(dropout, module)
+            undo.callback(vars(module).pop, "forward", None)
 
 
 def _put_back(parent: nn.Module, name: str, child: nn.Module) -> None:
