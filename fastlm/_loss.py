@@ -72,13 +72,6 @@ def gpu_slope(logits: Tensor, targets: Tensor, factors: Tensor) -> tuple[Tensor,
     return losses, torch.mul(chances, factors, out=logits).scatter_(1, targets, at_target)
 
 
-def _cpu_slope(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    "Each token's loss, its slope in place of `logits`, and what that is still to be divided by."
-    wanted = logits.sub_(logits.amax(1, keepdim=True)).gather(1, targets)
-    sums = logits.exp_().sum(1, keepdim=True)
-    return sums.log() - wanted, logits.scatter_add_(1, targets, -sums), sums
-
-
 def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
     if total.dtype == left.dtype:
         total.addmm_(left, right, beta=0 if first else 1)
@@ -86,6 +79,18 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> Non
         total.copy_(left @ right)
     else:
         total += left @ right
+
+# %% ../nbs/25_loss.ipynb #ea1d3d1e
+def _cpu_slope(logits: Tensor, targets: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
+    "Each token's loss, its slope in place of `logits`, and what that is still to be divided by."
+    bits = 1 / math.log(2)  # exp2 is quicker than exp
+    shift, blocks = -bits * logits.gather(1, targets), logits.split(max(1024, (1 << 20) // len(logits)), 1)
+    sums = torch.stack([torch.add(shift, b, alpha=bits, out=b).exp2_().sum(1, keepdim=True) for b in blocks]).sum(0)
+    losses = (sums / logits.gather(1, targets)).log()
+    if (wild := ~((losses < 30) & (sums.log().abs() < 30))[:, 0]).any():
+        logprobs = ((hidden[wild] @ weight.T).float() + (0 if bias is None else bias)).log_softmax(1)
+        losses[wild], logits[wild], sums[wild] = -logprobs.gather(1, targets[wild]), logprobs.exp(), 1
+    return [losses, logits.scatter_add_(1, targets, -sums), sums]
 
 # %% ../nbs/25_loss.ipynb #5f3c5164
 class _HeadLoss(torch.autograd.Function):
@@ -113,7 +118,7 @@ class _HeadLoss(torch.autograd.Function):
                 if not _on_cpu(logits):
                     loss, slope = slope_of(logits, targets[rows], factors[rows])
                 else:
-                    loss, slope, sums = _cpu_slope(logits, targets[rows])
+                    loss, slope, sums = _cpu_slope(logits, targets[rows], hidden[rows], weight, bias)
                     late = factors[rows] / sums
                     if weight.dtype != torch.float32:
                         slope, late = slope.mul_(late).to(weight.dtype), None

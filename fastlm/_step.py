@@ -19,10 +19,10 @@ from torch import Tensor, nn
 from ._distributed import summed, world_size
 from ._loss import Sampler, Slope, gpu_slope, head_loss, logit_scores
 from ._metrics import TokenLoss
-from ._models import setting
 from ._network import Network
-from ._optimizer import FusedAdamW
+from ._optimizer import FusedAdamW, gradient_norm
 from ._precision import Precision, autocast
+from ._tied import tied_head
 from ._windows import IGNORE
 
 # %% ../nbs/45_step.ipynb #ffd9593c
@@ -45,11 +45,9 @@ class Forward(nn.Module):
         if targets is None:
             return self.roads[0](ids)
         head, embedding = self.network.head, self.network.hf.get_input_embeddings()
-        # A tied embedding's few rows are added to the head's gradient, rather than to a second table of zeros.
-        tied = ids.is_cpu and not self.compiled and type(embedding) is nn.Embedding and embedding.weight is head.weight
-        with setting(embedding, sparse=True) if tied else nullcontext():
+        with nullcontext(head.weight) if self.compiled else tied_head(embedding, head.weight) as weight:
             hidden = self.roads[1](ids)
-        problem = self.sampler(head.weight, head.bias, targets) if self.sampler else (head.weight, head.bias, targets)
+        problem = self.sampler(weight, head.bias, targets) if self.sampler else (weight, head.bias, targets)
         return head_loss(hidden, *problem, expected, self.slope)
 
 # %% ../nbs/45_step.ipynb #9bacdff9
@@ -185,7 +183,7 @@ class StepLearner(Learner):
 
     def _update(self) -> None:
         params = [p for group in self.opt.param_lists for p in group if p.grad is not None]
-        norm = nn.utils.get_total_norm([p.grad for p in params]).to(self.loss.device)
+        norm = gradient_norm([p.grad for p in params]).to(self.loss.device)
         bad, bad_loss = ~norm.isfinite(), ~self.loss.isfinite()
         clipped_already = any(isinstance(cb, GradientClip) for cb in self.cbs)
         most = None if clipped_already else self.grad_clip

@@ -21,6 +21,7 @@ from transformers.activations import FastGELUActivation, NewGELUActivation
 
 from ._attention import ATTENTION, implementation
 from ._dropout import dropout
+from ._gelu import Gelu
 from ._loss import LARGE_BATCH
 from ._models import quiet_transformers, unwrapped
 
@@ -61,7 +62,7 @@ def keeping_memory(device: torch.device, tokens: int = 0) -> Iterator[None]:
 # %% ../nbs/30_tuning.ipynb #6e3a975d
 @contextmanager
 def faster_kernels(model: Any, compiled: bool = False) -> Iterator[None]:
-    "Run `model` with the fused GELU, our attention and, on the CPU, the cheaper dropout. A compiler needs less."
+    "Run `model` with our GELU and attention and, on the CPU, the cheaper dropout. A compiler needs less."
     base = unwrapped(model)
     on_cpu = base.device.type == "cpu"
     with ExitStack() as undo:
@@ -77,7 +78,7 @@ def _swap_modules(base: nn.Module, on_cpu: bool, undo: ExitStack) -> None:
     for module in list(base.modules()):
         for name, child in list(module.named_children()):
             if type(child) in (NewGELUActivation, FastGELUActivation):
-                setattr(module, name, nn.GELU("tanh").train(child.training))
+                setattr(module, name, Gelu().train(child.training))
                 undo.callback(_put_back, module, name, child)
         if type(module) is nn.Dropout and on_cpu and module.p and "forward" not in vars(module):
             vars(module)["forward"] = partial(dropout, module)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import fastai.text.all
 import pytest
-from helpers import Fail, learner
+from helpers import Fail, learner, loaders
 
 import fastlm
 from fastlm import CausalLMDataLoaders, CheckpointCallback, SampleCallback, causal_lm_learner, load_lm
@@ -51,18 +51,35 @@ _windows.Windows
 )
 
 
-def test_an_export_names_only_paths_that_are_kept(dls):
-    learn = learner(dls, "gru", sampled_softmax=True, cbs=[CheckpointCallback("run"), SampleCallback("a", 99)])
-    learn.fit(1)
-    learn.export()
+def exported_paths():
     with zipfile.ZipFile("export.pkl") as archive:
         data = archive.read("export/data.pkl")
-    named = {
+    return {
         arg.replace(" ", ".")
         for op, arg, _ in pickletools.genops(data)
         if op.name == "GLOBAL" and arg.startswith("fastlm")
     }
-    assert named == {f"fastlm.{path}" for path in KEPT_PATHS}
+
+
+def test_an_export_names_only_paths_that_are_kept(dls):
+    learn = learner(dls, "gru", sampled_softmax=True, cbs=[CheckpointCallback("run"), SampleCallback("a", 99)])
+    learn.fit(1)
+    learn.export()
+    assert exported_paths() == {f"fastlm.{path}" for path in KEPT_PATHS}
+
+
+class Exporter(fastai.text.all.Callback):
+    def after_epoch(self):
+        self.learn.export()
+
+
+def test_an_export_during_a_fit_names_the_fast_kernels_too(tok):
+    learn = learner(loaders(tok, device="cpu"), settings={"resid_pdrop": 0.1})
+    learn.fit(1, cbs=Exporter())
+    assert exported_paths() - {f"fastlm.{path}" for path in KEPT_PATHS} == {
+        "fastlm._dropout.dropout",
+        "fastlm._gelu.Gelu",
+    }
 
 
 def test_public_names_load_and_shadow_none_of_fastais():

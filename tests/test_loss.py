@@ -1,8 +1,10 @@
 """The fused head on each of its roads. The GPU's road is plain torch, so a CPU can walk it too."""
 
+import copy
+
 import pytest
 import torch
-from helpers import learner, loaders, needs_gpu
+from helpers import Gradients, learner, loaders, needs_gpu, plain_loss
 from torch.nn.functional import cross_entropy, linear
 from torch.profiler import ProfilerActivity, profile
 
@@ -52,11 +54,13 @@ def test_a_real_vocabulary(device):
     assert errors(with_gradients(head_loss(*inputs, targets), inputs), exact(inputs, targets)).max() < 1e-4
 
 
-def test_a_hopeless_target_keeps_its_true_loss(device):
-    (hidden, weight, bias), targets = problem(device)
-    inputs = [hidden, weight, bias * 300]
-    wanted = cross_entropy(linear(*inputs), targets)
-    assert wanted > 300 and head_loss(*inputs, targets).item() == pytest.approx(wanted.item(), rel=1e-5)
+@pytest.mark.parametrize("spread", [10, 30, 300, 1e12])
+def test_a_hopeless_target_keeps_its_true_loss_and_gradients(device, spread):
+    inputs, targets = problem(device)
+    inputs[2].data *= spread
+    targets[0] = inputs[2].argmax()
+    wanted = exact(inputs, targets)
+    assert wanted[0] > spread and errors(with_gradients(head_loss(*inputs, targets), inputs), wanted).max() < 1e-5
 
 
 def test_bf16_is_not_blunted_by_logits_near_minus_100(device):
@@ -84,6 +88,26 @@ def test_scores(device, k):
 def test_of_tied_logits_the_first_is_the_guess(device):
     logits, targets = torch.tensor([[1.0, 3, 3]] * 4, device=device), torch.tensor([0, 1, 2, -100], device=device)
     assert logit_scores(logits, targets)[1].tolist() == [False, True, False, False]
+
+
+def test_a_fit_on_the_cpu_takes_the_short_cuts(tok):
+    learn = learner(loaders(tok, bs=16, device="cpu"), settings={"n_embd": 64, "n_layer": 1, "resid_pdrop": 0.1})
+    with profile(activities=[ProfilerActivity.CPU]) as profiled:
+        learn.fit_steps(1)
+    events = profiled.events()
+    assert {"_Gelu", "_Dropout", "_ForkBackward", "_HeadLoss"} <= {event.name for event in events}
+    assert not {"aten::tanh", "aten::bernoulli_"} & {event.name for event in events}
+
+
+@pytest.mark.parametrize("options", [{}, {"grad_checkpoint": True}, {"accum_steps": 2}])
+def test_a_hook_on_a_tied_embedding_counts(tok, options):
+    dls = loaders(tok, bs=32, seq_len=64, device="cpu")
+    learn, seen = learner(dls, settings={"n_embd": 64, "n_layer": 1}, **options), Gradients()
+    learn.lm.model.get_input_embeddings().register_forward_hook(lambda _, ids, rows: 3 * rows)
+    model = copy.deepcopy(learn.lm.model)
+    plain_loss(model, dls.train)[0].backward()
+    learn.fit_steps(1, cbs=seen)
+    torch.testing.assert_close(seen.kept[0], {name: p.grad for name, p in model.named_parameters()})
 
 
 def test_the_compiled_slope_equals_the_plain_one():
