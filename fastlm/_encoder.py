@@ -6,8 +6,6 @@
 __all__ = ['PART', 'MAX_UNCUT', 'Cutter', 'Part', 'Encoder']
 
 # %% ../nbs/09_encoder.ipynb #32ecf6c5
-import hashlib
-import json
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -21,7 +19,8 @@ from transformers import PreTrainedTokenizerBase
 
 from ._fast_bpe import FastBpe, byte_symbols, fast_bpe
 from ._reader import Piece
-from ._tokenizers import backend_of, encode, vocab_digest
+from ._tokenizers import backend_of, encode, is_literal
+from ._words import WordMemo, word_memo
 
 # %% ../nbs/09_encoder.ipynb #5f6de44b
 def _kind(character: str) -> int:
@@ -98,8 +97,7 @@ class Encoder:
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer, self.seen = tokenizer, 0
-        self.stretch = 1  # parts and batches grow on the fast road, where finding cuts would take much of the time
-        self.literal = bool(getattr(tokenizer, "split_special_tokens", False))
+        self.stretch = 1  # parts and batches grow on the fast roads, where finding cuts would take much of the time
         # Threads start on first use. They are kept, as each builds its own tiktoken.
         self.n_threads = min(os.cpu_count() or 1, 8)
         self._worker, self._pool = ThreadPoolExecutor(1), ThreadPoolExecutor(self.n_threads)
@@ -120,22 +118,8 @@ class Encoder:
             backend = Tokenizer.from_str(original.to_str())
         backend.no_truncation()
         backend.no_padding()
-        backend.post_processor, backend.encode_special_tokens = None, self.literal
+        backend.post_processor, backend.encode_special_tokens = None, is_literal(self.tokenizer)
         return backend
-
-    def digest(self) -> str:
-        "A name for everything that decides the ids."
-        if (original := backend_of(self.tokenizer)) is not None:
-            text = original.to_str()
-            spec = text[text.index('"added_tokens"') :]  # truncation and padding come before
-        else:
-            settings = {k: v for k, v in vars(self.tokenizer).items() if isinstance(v, bool)}
-            spec = json.dumps(
-                [type(self.tokenizer).__name__, vocab_digest(self.tokenizer), settings, self.tokenizer.init_kwargs],
-                default=str,
-                sort_keys=True,
-            )
-        return hashlib.sha256(f"{self.literal}{spec}".encode()).hexdigest()
 
     @cached_property
     def cutter(self) -> Cutter | None:
@@ -144,6 +128,10 @@ class Encoder:
     @cached_property
     def twin(self) -> FastBpe | None:
         return fast_bpe(self.backend) if self.backend else None
+
+    @cached_property
+    def memo(self) -> WordMemo | None:
+        return word_memo(self.backend) if self.backend else None
 
     @cached_property
     def lost_bytes(self) -> bytes:
@@ -191,8 +179,10 @@ class Encoder:
         if not texts or self.backend is None:
             return [np.array(encode(self.tokenizer, text), np.uint32) for text in texts]
         self.seen += sum(map(len, texts))
-        twin = self.twin if self.seen > 300_000 else None  # building it takes longer than a small corpus does
-        self.stretch = 4 if twin else 1
+        large = self.seen > 300_000  # preparing a fast road takes longer than a small corpus does
+        twin = self.twin if large else None
+        memo = self.memo if large and self.memo and self.memo.pays else None
+        self.stretch = 4 if twin or memo else 1
         quick = [i for i, text in enumerate(texts) if twin.takes(text)] if twin else []
         found: dict[int, np.ndarray] = {}
         if twin and quick:
@@ -200,8 +190,9 @@ class Encoder:
             n = 1 if short else 8 * self.n_threads
             found.update(chain(*self._pool.map(lambda k: [(i, twin.encode(texts[i])) for i in quick[k::n]], range(n))))
         rest = [i for i in range(len(texts)) if i not in found]
-        for i, encoding in zip(
-            rest, self.backend.encode_batch_fast([texts[i] for i in rest], add_special_tokens=False)
-        ):
-            found[i] = np.array(encoding.ids, np.uint32)
+        if memo:
+            found.update(zip(rest, memo.encode([texts[i] for i in rest])))
+        else:
+            encodings = self.backend.encode_batch_fast([texts[i] for i in rest], add_special_tokens=False)
+            found.update((i, np.array(encoding.ids, np.uint32)) for i, encoding in zip(rest, encodings))
         return [found[i][part.lead_ids :] for i, part in enumerate(parts)]

@@ -33,7 +33,7 @@ from ._files import Found
 from ._packs import FORMAT, DamagedPack, Pack, PackWriter, read_index
 from ._reader import file_pieces, items_of, text_pieces
 from ._stream import Origin, Stream
-from ._tokenizers import added_bos, id_count, start_id
+from ._tokenizers import added_bos, encoding_digest, id_count, is_literal, start_id
 
 # %% ../nbs/12_store.ipynb #f43e43cb
 def cache_root(cache_dir: str | Path | None = None) -> Path:
@@ -335,12 +335,12 @@ class Store:
     @property
     def reading(self) -> ReadOptions:
         "A tokenizer told to keep special tokens as text keeps the end-of-text marker as text too."
-        return replace(self.options, split_marker=False) if Encoder(self.tokenizer).literal else self.options
+        return replace(self.options, split_marker=False) if is_literal(self.tokenizer) else self.options
 
     def _folder(self) -> Path:
         tokenizer = self.tokenizer
         recipe = (
-            Encoder(tokenizer).digest(),
+            encoding_digest(tokenizer),
             tokenizer.eos_token_id,
             tokenizer.unk_token_id,
             added_bos(tokenizer),

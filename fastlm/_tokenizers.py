@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['repair', 'backend_of', 'byte_level', 'locate', 'hub_options', 'open_tokenizer', 'load_tokenizer', 'id_count',
-           'vocab_digest', 'encode', 'decode', 'added_bos', 'start_id']
+           'vocab_digest', 'encode', 'decode', 'added_bos', 'start_id', 'is_literal', 'encoding_digest']
 
 # %% ../nbs/06_tokenizers.ipynb #9dfc7973
 import hashlib
@@ -177,3 +177,23 @@ def added_bos(tokenizer: PreTrainedTokenizerBase) -> list[int]:
 def start_id(tokenizer: PreTrainedTokenizerBase) -> int:
     "The token that comes just before a document in training."
     return [*added_bos(tokenizer), tokenizer.eos_token_id][0]
+
+# %% ../nbs/06_tokenizers.ipynb #463971b2
+def is_literal(tokenizer: PreTrainedTokenizerBase) -> bool:
+    "Whether special tokens in a text are encoded as plain text."
+    return bool(getattr(tokenizer, "split_special_tokens", False))
+
+
+def encoding_digest(tokenizer: PreTrainedTokenizerBase) -> str:
+    "A name for everything that decides the ids."
+    if (backend := backend_of(tokenizer)) is not None:
+        text = backend.to_str()
+        spec = text[text.index('"added_tokens"') :]  # truncation and padding come before
+    else:
+        settings = {k: v for k, v in vars(tokenizer).items() if isinstance(v, bool)}
+        spec = json.dumps(
+            [type(tokenizer).__name__, vocab_digest(tokenizer), settings, tokenizer.init_kwargs],
+            default=str,
+            sort_keys=True,
+        )
+    return hashlib.sha256(f"{is_literal(tokenizer)}{spec}".encode()).hexdigest()

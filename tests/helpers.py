@@ -16,6 +16,36 @@ _random = random.Random(0)
 WORDS = "the a cat dog owl sat ran sang on under near mat tree house and but then it was late when".split()
 LINES = [" ".join(_random.choices(WORDS, k=_random.randint(1, 12))) + "." for _ in range(70)]
 TEXT = "\n".join(LINES)
+HARD = [
+    *WORDS,
+    *" " * 12,
+    "\n",
+    "\n\n",
+    "  ",
+    "\t",
+    "'s",
+    "'LL",
+    "'ſ",
+    "\r\n",
+    "1234567",
+    "é",
+    "e\u0301",
+    "日本語",
+    "。",
+    "🙂",
+    "👩‍👩‍👧",
+    "\u00a0",
+    "\u2028",
+    "\x85",
+    "\x1c",
+    "\u180e",
+    "\U00011f04",
+    "\U0001e5d0",
+    "²",
+    "...",
+    "<a b>",
+    "<|unused|>",
+]
 EOT = "<|endoftext|>"
 ARCHITECTURES = ["gpt2", "llama", "neox", "gru"]
 needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]

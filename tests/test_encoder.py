@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from helpers import TEXT, WORDS
+from helpers import HARD, TEXT, WORDS
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
@@ -15,36 +15,6 @@ from fastlm import _encoder, train_tokenizer
 from fastlm._encoder import Encoder, Part
 from fastlm._fast_bpe import fast_bpe
 
-HARD = [
-    *WORDS,
-    *" " * 12,
-    "\n",
-    "\n\n",
-    "  ",
-    "\t",
-    "'s",
-    "'LL",
-    "'ſ",
-    "\r\n",
-    "1234567",
-    "é",
-    "e\u0301",
-    "日本語",
-    "。",
-    "🙂",
-    "👩‍👩‍👧",
-    "\u00a0",
-    "\u2028",
-    "\x85",
-    "\x1c",
-    "\u180e",
-    "\U00011f04",
-    "\U0001e5d0",
-    "²",
-    "...",
-    "<a b>",
-    "<|unused|>",
-]
 hard_text = st.lists(st.sampled_from(HARD) | st.characters(codec="utf-8"), max_size=60).map("".join)
 
 
