@@ -184,6 +184,7 @@ def limit(precision: str = "fp32", seq_len: int = 256) -> dict[str, float]:
     layers, width, vocabulary = config.n_layer, config.n_embd, config.vocab_size
     return {
         "GFLOP/s": flops / 1e9,
+        "usual GFLOP/s": 2 * size**3 / statistics.median(durations(ticks)) / 1e9,
         "tokens/s": flops / (6 * (12 * layers * width**2 + vocabulary * width) + 12 * layers * width * seq_len),
     }
 

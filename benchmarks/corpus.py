@@ -6,6 +6,8 @@ from pathlib import Path
 
 from benchmarks.harness import compare, in_turn, run, table
 
+TOKENIZERS = ("distilgpt2", "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM3-3B", "google-t5/t5-small")
+
 
 def write_corpus(data: str, folder: Path, megabytes: int, shape: str) -> None:
     "Shakespeare and WikiText over and over, as one 'file', as one 'line', or as 'files' of 2,000 bytes."
@@ -54,16 +56,18 @@ def build(folder: str, tokenizer: str, who: str = "fastlm") -> dict[str, float]:
 
 
 def tokenizing(data: str, repeats: int) -> None:
-    "MB of text a second, from a 30 MB file to tokens on disk"
-    with tempfile.TemporaryDirectory() as folder:
-        write_corpus(data, Path(folder), 30, "file")
-        for tokenizer in ("distilgpt2", "HuggingFaceTB/SmolLM2-135M", "google-t5/t5-small"):
-            print(f"{tokenizer}\n")
-            jobs = {
-                who: {"job": "corpus.build", "folder": folder, "tokenizer": tokenizer, "who": who}
-                for who in ("fastlm", "datasets.map")
-            }
-            compare(in_turn(repeats, jobs), "MB/s", "datasets.map")
+    "MB of text a second to tokens on disk, from 30 MB that repeat themselves and from 5 MB that do not"
+    with tempfile.TemporaryDirectory() as repeated, tempfile.TemporaryDirectory() as once:
+        write_corpus(data, Path(repeated), 30, "file")
+        Path(once, "all.txt").write_bytes(b"".join(map(Path.read_bytes, sorted(Path(data).rglob("*.txt")))))
+        for tokenizer in TOKENIZERS:
+            for name, folder in [("30 MB", repeated), ("each text once", once)]:
+                print(f"{tokenizer}, {name}\n")
+                jobs = {
+                    who: {"job": "corpus.build", "folder": folder, "tokenizer": tokenizer, "who": who}
+                    for who in ("fastlm", "datasets.map")
+                }
+                compare(in_turn(repeats, jobs), "MB/s", "datasets.map")
 
 
 def large_corpora(data: str, repeats: int) -> None:

@@ -41,7 +41,8 @@ def no_dropout(data: str, repeats: int) -> None:
         jobs | {"fastlm, sampled": _train(data, "fastlm", dropout=0.0, options={"sampled_softmax": True})},
     )
     compare(results, "tokens/s", "limit")
-    print(f"matrix products: {median(results['limit'], 'GFLOP/s'):.0f} GFLOP/s")
+    best, usual = (median(results["limit"], key) for key in ("GFLOP/s", "usual GFLOP/s"))
+    print(f"matrix products: {best:.0f} GFLOP/s at best, which sets the limit, and {usual:.0f} in the median")
 
 
 def memory(data: str, repeats: int) -> None:

@@ -91,7 +91,7 @@ class _Cuts:
         self._meet(set(map(chr, range(128))))
 
     def _safe(self, character: str) -> bool:
-        for text in (character, "a\xa0" + character):  # some normalizers drop a mark along with the space before it
+        for text in (character, "\xa0" + character):  # some normalizers drop a mark along with the space before it
             last = (head := self.normal(text))[-1:]
             if not last.strip() or self.glued & {character, last} or (self.alphabet and last not in self.alphabet):
                 return False

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, models, trainers
 from tokenizers import normalizers as n
 from tokenizers import pre_tokenizers as p
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from fastlm import CausalLMDataLoaders, _words
 from fastlm._encoder import Encoder, Part
@@ -91,6 +91,17 @@ def test_the_same_ids_on_much_text_and_across_unicode(kind):
     check(memo, ["{0} a{0} {0} \xa0{0}  {0}".format(chr(code)) for code in codes])
     check(memo, ["x cat dog owl"])
     assert {"dog", "owl"} <= memo.known.keys()
+
+
+@pytest.mark.parametrize("strips", [False, True])
+def test_sentencepieces_own_normalizer(strips):
+    "It drops some characters, and some others only after a no-break space."
+    backend, draw = Encoder(AutoTokenizer.from_pretrained("google-t5/t5-small")).backend, random.Random(2)
+    if strips:
+        backend.normalizer = n.Sequence([backend.normalizer, n.Strip(left=False), n.Replace(Regex(" {2,}"), "▁")])
+        backend.pre_tokenizer = p.Metaspace(prepend_scheme="first")
+    texts = ["".join(draw.choices(PIECES, k=20)) for _ in range(500)]
+    check(word_memo(backend), [*texts, "aa \x85\x01\xa0\u0e33 \n", "\x85\xa0\u0301   aa"])
 
 
 def test_no_cut_inside_a_token_or_after_a_dropped_character():
