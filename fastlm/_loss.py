@@ -123,8 +123,8 @@ class _HeadLoss(torch.autograd.Function):
                     if weight.dtype != torch.float32:
                         slope, late = slope.mul_(late).to(weight.dtype), None
                 losses.append(loss)
-                if grads[0] is not None:
-                    grads[0][rows] = slope @ weight if late is None else (slope @ weight) * late
+                if grads[0] is not None:  # a CPU's slope lies vocabulary first, and is quicker to read that way
+                    grads[0][rows] = slope @ weight if late is None else (weight.T @ slope.T).T * late
                 if grads[1] is not None:
                     _add_product(
                         grads[1], slope.T, hidden[rows] if late is None else hidden[rows] * late, not rows.start
