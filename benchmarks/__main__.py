@@ -16,6 +16,7 @@ ALL = [
     speed.inference,
     speed.overhead,
     corpus.tokenizing,
+    corpus.tokenizing_code,
     corpus.large_corpora,
     recipes.wikitext,
     recipes.nanogpt,

@@ -55,19 +55,33 @@ def build(folder: str, tokenizer: str, who: str = "fastlm") -> dict[str, float]:
     }
 
 
+def _compare_tokenizers(name: str, folder: str, repeats: int) -> None:
+    for tokenizer in TOKENIZERS:
+        print(f"{name}, {tokenizer}\n")
+        jobs = {
+            who: {"job": "corpus.build", "folder": folder, "tokenizer": tokenizer, "who": who}
+            for who in ("fastlm", "datasets.map")
+        }
+        compare(in_turn(repeats, jobs), "MB/s", "datasets.map")
+
+
 def tokenizing(data: str, repeats: int) -> None:
-    "MB of text a second to tokens on disk, from 30 MB that repeat themselves and from 5 MB that do not"
-    with tempfile.TemporaryDirectory() as repeated, tempfile.TemporaryDirectory() as once:
-        write_corpus(data, Path(repeated), 30, "file")
-        Path(once, "all.txt").write_bytes(b"".join(map(Path.read_bytes, sorted(Path(data).rglob("*.txt")))))
-        for tokenizer in TOKENIZERS:
-            for name, folder in [("30 MB", repeated), ("each text once", once)]:
-                print(f"{tokenizer}, {name}\n")
-                jobs = {
-                    who: {"job": "corpus.build", "folder": folder, "tokenizer": tokenizer, "who": who}
-                    for who in ("fastlm", "datasets.map")
-                }
-                compare(in_turn(repeats, jobs), "MB/s", "datasets.map")
+    "MB of text a second to tokens on disk, from 30 MB of prose that repeats itself and from 5 MB that does not"
+    with tempfile.TemporaryDirectory() as folder:
+        write_corpus(data, Path(folder), 30, "file")
+        _compare_tokenizers("30 MB", folder, repeats)
+        Path(folder, "all.txt").write_bytes(b"".join(map(Path.read_bytes, sorted(Path(data).rglob("*.txt")))))
+        _compare_tokenizers("each text once", folder, repeats)
+
+
+def tokenizing_code(data: str, repeats: int) -> None:
+    "the same from 30 MB of torch's Python source, each file once"
+    import torch
+
+    source = b"".join(map(Path.read_bytes, sorted(Path(torch.__file__).parent.rglob("*.py"))))
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "all.txt").write_bytes(source[:30_000_000].decode(errors="ignore").encode())
+        _compare_tokenizers("source code", folder, repeats)
 
 
 def large_corpora(data: str, repeats: int) -> None:
