@@ -14,12 +14,12 @@ from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
 from ._fast_bpe import FastBpe, byte_symbols, fast_bpe
 from ._reader import Piece
-from ._tokenizers import backend_of, encode, is_literal
+from ._tokenizers import backend_of, encode, is_literal, is_plain_bpe
 from ._words import WordMemo, word_memo
 
 # %% ../nbs/09_encoder.ipynb #5f6de44b
@@ -37,13 +37,7 @@ class Cutter:
     @cached_property
     def joinable(self) -> set[str] | None:
         "The pairs of symbols inside tokens; None where that proves nothing."
-        model = self.backend.model
-        if (
-            not isinstance(model, models.BPE)
-            or model.continuing_subword_prefix
-            or model.end_of_word_suffix
-            or model.ignore_merges
-        ):
+        if not is_plain_bpe(self.backend.model):
             return None
         return {token[i : i + 2] for token in self.backend.get_vocab(False) for i in range(len(token) - 1)}
 
@@ -181,8 +175,6 @@ class Encoder:
         self.seen += sum(map(len, texts))
         large = self.seen > 300_000  # preparing a fast road takes longer than a small corpus does
         twin = self.twin if large else None
-        memo = self.memo if large and self.memo and self.memo.pays else None
-        self.stretch = 4 if twin or memo else 1
         quick = [i for i, text in enumerate(texts) if twin.takes(text)] if twin else []
         found: dict[int, np.ndarray] = {}
         if twin and quick:
@@ -190,6 +182,8 @@ class Encoder:
             n = 1 if short else 8 * self.n_threads
             found.update(chain(*self._pool.map(lambda k: [(i, twin.encode(texts[i])) for i in quick[k::n]], range(n))))
         rest = [i for i in range(len(texts)) if i not in found]
+        memo = self.memo if large and rest and self.memo and self.memo.pays else None
+        self.stretch = 4 if twin or memo else 1
         if memo:
             found.update(zip(rest, memo.encode([texts[i] for i in rest])))
         else:

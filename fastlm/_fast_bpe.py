@@ -16,7 +16,7 @@ import numpy as np
 import tiktoken
 from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
 
-from ._words import Steps, steps_of
+from ._tokenizers import Steps, is_plain_bpe, steps_of
 
 # %% ../nbs/08_fast_bpe.ipynb #a29f8172
 _GPT2_WORDS = r"(?>'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+)|\s+(?!\S)|\s+"
@@ -47,8 +47,7 @@ def byte_symbols() -> list[str]:
 
 def _ranks(backend: Tokenizer, model: dict[str, Any]) -> dict[bytes, int] | None:
     "The vocabulary as tiktoken takes it, or None if it would encode differently."
-    extras = ("dropout", "continuing_subword_prefix", "end_of_word_suffix", "ignore_merges")
-    if model["type"] != "BPE" or any(map(model.get, extras)):
+    if not is_plain_bpe(backend.model) or model["dropout"]:
         return None
     vocab, symbols, tokenize = model["vocab"], byte_symbols(), backend.model.tokenize
     merged = [left + right for left, right in model["merges"]]
