@@ -33,7 +33,7 @@ from ._files import Found
 from ._packs import FORMAT, DamagedPack, Pack, PackWriter, read_index
 from ._reader import file_pieces, items_of, text_pieces
 from ._stream import Origin, Stream
-from ._tokenizers import added_bos, encoding_digest, id_count, is_literal, start_id
+from ._tokenizers import added_bos, encoding_digest, id_count, is_literal, start_id, surely_exceeds
 
 # %% ../nbs/12_store.ipynb #f43e43cb
 def cache_root(cache_dir: str | Path | None = None) -> Path:
@@ -228,7 +228,8 @@ class _Builder:
 
     @cached_property
     def dtype(self) -> str:
-        return "<u2" if id_count(self.store.tokenizer) <= 1 << 16 else "<u4"
+        tokenizer = self.store.tokenizer
+        return "<u4" if surely_exceeds(tokenizer, 1 << 16) or id_count(tokenizer) > 1 << 16 else "<u2"
 
     def add(self, unit: _Unit, name: str) -> None:
         options, content = self.store.reading, unit.content

@@ -139,6 +139,15 @@ def test_ids_past_16_bits():
     assert tokens(CausalLMDataLoaders.from_texts(["w69999 w1"], backend, ["w2"]).train) == [69_999, 1, 70_000]
 
 
+@pytest.mark.parametrize("n_words, last", [(65_535, 65_534), (65_536, 65_535), (3, 70_000)])
+def test_added_tokens_and_gaps_count_towards_16_bits(n_words, last):
+    vocab = {"</s>" if n_words == 3 else "w0": 0} | {f"w{i}": i for i in range(1, n_words - 1)} | {"last": last}
+    backend = Tokenizer(models.WordLevel(vocab, "w1"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    end = 0 if n_words == 3 else n_words
+    assert tokens(CausalLMDataLoaders.from_texts(["last w1"], backend, ["w1"]).train) == [last, 1, end]
+
+
 def test_a_bos_only_where_the_tokenizer_adds_one(tok):
     tok.add_special_tokens({"bos_token": "<s>"})
     assert 300 not in tokens(loaders(tok).train)
