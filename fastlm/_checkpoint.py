@@ -249,7 +249,7 @@ class CheckpointCallback(Callback):
                 cb.run = False  # or the best model of a later fit would be loaded
             raise CancelFitException
         plan.first, plan.first_epoch, self._rows = fit["step"], fit["epoch"], fit["history"]["rows"]
-        learn.train_iter = plan.first
+        learn.train_iter, plan.balanced = plan.first, fit.get("balanced", False)  # a fit ends in the order it began
         notice(f"Resuming from {self.folder} at step {plan.first} of {plan.total}.")
 
     def _save(self, finished: bool = False, generators: Any = None) -> dict[str, Any]:
@@ -265,6 +265,7 @@ class CheckpointCallback(Callback):
                 "step": learn._steps_done,
                 "epoch": learn.epoch + self._validated,
                 "order": [train.order_seed, train.passes],
+                "balanced": learn._plan.balanced,
                 "history": _history(learn, self._rows),
                 "trackers": trackers,
             }

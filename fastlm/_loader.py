@@ -67,14 +67,21 @@ class Batches:
     first_pass: int = 0
     rank: int = 0
     world: int = 1
+    balanced: bool = True
 
     @property
     def per_pass(self) -> int:
         return -(-len(self.windows) // self.size)
 
+    @property
+    def usual_count(self) -> float | None:
+        "The targets in an average batch, where batches differ by design and must be weighed against it."
+        return self.windows.n_targets / self.per_pass if self.windows.by_line and self.balanced else None
+
     def __getitem__(self, number: int) -> tuple[Tensor, Tensor]:
         passes, step = divmod(number, self.per_pass)
-        rows = self.windows.rows(step, self.size, None if self.seed is None else [self.seed, self.first_pass + passes])
+        seed = None if self.seed is None else [self.seed, self.first_pass + passes]
+        rows = self.windows.rows(step, self.size, seed, self.balanced)
         if self.seed is None and self.windows.by_line:
             rows = self.windows.by_length[rows]
         return self.windows.batch(rows[self.rank :: self.world])

@@ -9,7 +9,7 @@ __all__ = ['Plan', 'LoopLearner']
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -41,6 +41,7 @@ class Plan:
     rows: int  # in a step, over all processes
     first: int = 0  # the step to start from
     first_epoch: int = 0
+    balanced: bool = True  # batches of lines alternate and are weighed, unless a checkpoint says otherwise
 
     @property
     def n_epoch(self) -> int:
@@ -184,6 +185,7 @@ class LoopLearner(StepLearner):
             train.passes += -(-self._steps_done // train.batches(plan.rows).per_pass)
             self.model.zero_grad()
             self._plan = self._forward = self.scaler = self._skips = self._means = None
+            self._usual_count = self._step_weight = None
             self.dl, self.xb, self.yb, self.pred, self.loss, self.loss_grad = None, (None,), (None,), None, None, None
             self._tokens_seen = int(self._tokens_seen)
 
@@ -202,7 +204,9 @@ class LoopLearner(StepLearner):
         assert plan
         steps, train = plan.steps(self.epoch), self.dl
         self.n_iter, todo = len(steps), range(max(steps.start, plan.first), steps.stop)
-        for step, batch in zip(todo, train.serve(train.batches(plan.rows, rank(), world_size()), todo)):
+        batches = replace(train.batches(plan.rows, rank(), world_size()), balanced=plan.balanced)
+        self._usual_count = batches.usual_count
+        for step, batch in zip(todo, train.serve(batches, todo)):
             self.pct_train, self.train_iter, self._steps_done = step / plan.total, step, step
             self.one_batch(step - steps.start, batch)
             if self._skips.is_cpu or step % 10 == 9 or step + 1 == steps.stop:

@@ -73,12 +73,14 @@ class TokenMetric(Metric):
 
 
 class SmoothLoss(AvgSmoothLoss):
-    "fastai's moving average, kept on the device. A skipped step's NaN does not enter it."
+    "fastai's moving average, kept on the device and weighted as the steps are. A skipped step's NaN does not enter it."
 
     def accumulate(self, learn: Any) -> None:
         loss = learn.loss.detach().mean().float()
         self.val: Tensor = self.val.to(loss.device)
         loss = torch.where(loss.isfinite(), loss, self.value if self.count else 0.0)
+        if self.count and (weight := learn._step_weight) is not None:  # at most, a step replaces the whole average
+            loss = torch.lerp(self.value, loss, weight.clamp(max=(1 - self.beta ** (self.count + 1)) / (1 - self.beta)))
         self.count += 1
         self.val = torch.lerp(loss, self.val, self.beta)
 

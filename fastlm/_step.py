@@ -64,6 +64,8 @@ class StepLearner(Learner):
     _tokens_seen: Any = 0
     _skips: Any = None  # steps in a row with a bad gradient; with a bad loss; steps applied
     _means: Any = None
+    _usual_count: float | None = None
+    _step_weight: Tensor | None = None
 
     def __call__(self, event_name: Any) -> None:
         # fastai asks every callback for every event, and each miss is looked up on the Learner and on the model.
@@ -148,6 +150,9 @@ class StepLearner(Learner):
         size = self._part_size or len(x)
         fused = self._fused() and not getattr(getattr(self, "recorder", None), "train_metrics", False)
         count = summed((y != IGNORE).sum())
+        self._step_weight = count.clamp(min=1) / self._usual_count if self._usual_count else None
+        # The processes' gradients are averaged.
+        scale = world_size() * (1 if self._step_weight is None else self._step_weight)
         total = torch.zeros((), device=x.device)
         for start in range(0, len(x), size):
             self.xb, self.yb, self._means, self.pred = (
@@ -158,7 +163,7 @@ class StepLearner(Learner):
             )
             share = (self.yb[0] != IGNORE).sum() / count.clamp(min=1)
             with forward.no_sync() if world_size() > 1 and start + size < len(x) else nullcontext():
-                self._train_part(forward, fused, share * world_size())  # the processes' gradients are averaged
+                self._train_part(forward, fused, share * scale)
             total += self.loss.detach() * share
         self.loss, self._tokens_seen = summed(total), self._tokens_seen + count
         if self.scaler:
@@ -185,6 +190,8 @@ class StepLearner(Learner):
         params = [p for group in self.opt.param_lists for p in group if p.grad is not None]
         norm = gradient_norm([p.grad for p in params]).to(self.loss.device)
         bad, bad_loss = ~norm.isfinite(), ~self.loss.isfinite()
+        if self._step_weight is not None:
+            norm = norm / self._step_weight.sqrt()
         clipped_already = any(isinstance(cb, GradientClip) for cb in self.cbs)
         most = None if clipped_already else self.grad_clip
         self._updating = True

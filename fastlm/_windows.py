@@ -36,6 +36,11 @@ IGNORE = -100  # the target where nothing is scored
 _POOL = 4096  # rows whose order is worked out together
 
 
+def _alternating(n: int, rng: np.random.Generator) -> np.ndarray:
+    "`range(n)` in strides of the golden ratio, so that any few neighbours are spread over the whole range."
+    return ((rng.random() + np.arange(n) * (5**0.5 - 1) / 2) % 1).argsort().argsort()
+
+
 def check_fits(seq_len: int | None, context: int | None) -> None:
     if seq_len and context and seq_len > context:
         raise ValueError(
@@ -72,6 +77,10 @@ class Windows:
     def __len__(self) -> int:
         return len(self._lines[0]) if self.by_line else -(-max(len(self.stream) - 1, 0) // self.seq_len)
 
+    @property
+    def n_targets(self) -> int:
+        return int(self._lines[1].sum(dtype=np.int64)) if self.by_line else max(len(self.stream) - 1, 0)
+
     def spans(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         "The start and the number of targets of each of `rows`."
         if self.by_line:
@@ -92,20 +101,22 @@ class Windows:
         x, y = self.batch(np.array([range(len(self))[i]]))
         return x[0], y[0]
 
-    def rows(self, step: int, size: int, seed: list[int] | None) -> np.ndarray:
+    def rows(self, step: int, size: int, seed: list[int] | None, balanced: bool = True) -> np.ndarray:
         "The rows of batch number `step`, when batches have `size` rows. No `seed` keeps the order of the text."
         if seed is None:
             return np.arange(step * size, min((step + 1) * size, len(self)))
         per_pool = max(_POOL // size, 64)
         pool, at = divmod(step, per_pool)
-        if self._pool[0] != (key := (pool, size, seed)):
+        if self._pool[0] != (key := (pool, size, seed, balanced)):
             rows = shuffled(
                 np.arange(pool * per_pool * size, min((pool + 1) * per_pool * size, len(self))), len(self), seed
             )
-            if self.by_line:  # batch lines of like length, then shuffle the batches; a short one stays last
+            if self.by_line:  # batch lines of like length, then mix the batches; a short one stays last
                 full = len(rows) // size * size
                 by_length = rows[:full][np.argsort(self.spans(rows[:full])[1], kind="stable")]
-                rows[:full] = np.random.default_rng([*seed, pool]).permutation(by_length.reshape(-1, size)).ravel()
+                n, rng = full // size, np.random.default_rng([*seed, pool])
+                order = _alternating(n, rng) if balanced else rng.permutation(n)
+                rows[:full] = by_length.reshape(n, size)[order].ravel()
             self._pool = key, rows
         return self._pool[1][at * size : (at + 1) * size]
 

@@ -36,6 +36,23 @@ def test_a_checkpoint_resumes():
     assert learn.validate()[0] == pytest.approx(EXPECTED["trained"], abs=1e-4)
 
 
+def test_a_checkpoint_with_unweighted_batches_of_lines_ends_as_it_would_have():
+    text, saved = EXPECTED["text"], FIXTURES.with_name("format-1-lines")
+
+    def fit(*cbs):
+        lines = [text[:n] for n in range(1, len(text), 2)]
+        dls = CausalLMDataLoaders.from_texts(lines, FIXTURES / "gru", [text], by_line=True, bs=2, seed=0, device="cpu")
+        learn = causal_lm_learner(dls, FIXTURES / "gru")
+        learn.fit_steps(12, 1e-2, cbs=list(cbs))
+        return learn.validate()[0]
+
+    expected = pytest.approx(json.loads((saved / "expected.json").read_text())["trained"], abs=1e-4)
+    with pytest.raises(RuntimeError, match="crash"):  # so the end is reached from a checkpoint that was written anew
+        fit(CheckpointCallback(shutil.copytree(saved / "run", "run"), 4), Fail(5))
+    assert fit(CheckpointCallback("run", 4), Fail(4)) == expected
+    assert fit() != expected
+
+
 def test_a_file_from_learn_save_opens():
     assert fixture_learner().load("trained").validate()[0] == pytest.approx(EXPECTED["trained"], abs=1e-4)
 

@@ -14,11 +14,12 @@ pytestmark = needs_gpu
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
-def test_a_step_does_not_wait_for_the_gpu(tok, name, precision):
+@pytest.mark.parametrize("by_line", [False, True])
+def test_a_step_does_not_wait_for_the_gpu(tok, name, precision, by_line):
     def watch(cb):  # from the second step on, the making of the next batch included
         torch.cuda.set_sync_debug_mode("error" if cb.training and 0 < cb.train_iter < 5 else 0)
 
-    learn = learner(loaders(tok), name, precision=precision, accum_steps=2)
+    learn = learner(loaders(tok, by_line=by_line), name, precision=precision, accum_steps=2)
     try:
         with learn.no_bar():  # the bar reads the loss four times a second
             learn.fit_steps(6, cbs=Callback(before_batch=watch))

@@ -46,7 +46,7 @@ def test_loss_and_gradients_equal_the_plain_computation(tok, name, frozen):
 
 
 def test_the_loss_in_several_chunks_of_a_real_vocabulary(gpt2_tok):
-    learn, seen = learner(loaders(gpt2_tok, bs=60, by_line=True)), Gradients()
+    learn, seen = learner(loaders(gpt2_tok, bs=60)), Gradients()
     x, y = torch.randint(50257, (2, 24, 60), device=learn.dls.device)
     model = copy.deepcopy(learn.lm.model)
     plain_loss(model, [(x, y)])[0].backward()
