@@ -75,7 +75,7 @@ class Windows:
         return starts, np.minimum(bounds[line + 1] - 1 - starts, self.seq_len).astype(np.int32)
 
     def __len__(self) -> int:
-        return len(self._lines[0]) if self.by_line else -(-max(len(self.stream) - 1, 0) // self.seq_len)
+        return len(self._lines[0]) if self.by_line else -(-self.n_targets // self.seq_len)
 
     @property
     def n_targets(self) -> int:

@@ -139,12 +139,14 @@ def test_ids_past_16_bits():
     assert tokens(CausalLMDataLoaders.from_texts(["w69999 w1"], backend, ["w2"]).train) == [69_999, 1, 70_000]
 
 
-@pytest.mark.parametrize("n_words, last", [(65_535, 65_534), (65_536, 65_535), (3, 70_000)])
-def test_added_tokens_and_gaps_count_towards_16_bits(n_words, last):
-    vocab = {"</s>" if n_words == 3 else "w0": 0} | {f"w{i}": i for i in range(1, n_words - 1)} | {"last": last}
+@pytest.mark.parametrize(
+    "first, n_words, last, end",
+    [("w0", 65_535, 65_534, 65_535), ("w0", 65_536, 65_535, 65_536), ("</s>", 3, 70_000, 0)],
+)
+def test_added_tokens_and_gaps_count_towards_16_bits(first, n_words, last, end):
+    vocab = {first: 0} | {f"w{i}": i for i in range(1, n_words - 1)} | {"last": last}
     backend = Tokenizer(models.WordLevel(vocab, "w1"))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    end = 0 if n_words == 3 else n_words
     assert tokens(CausalLMDataLoaders.from_texts(["last w1"], backend, ["w1"]).train) == [last, 1, end]
 
 
