@@ -9,7 +9,8 @@ from pathlib import Path
 
 import fastai.text.all
 import pytest
-from helpers import Fail, learner, loaders
+import transformers
+from helpers import Fail, learner, loaders, texts
 
 import fastlm
 from fastlm import CausalLMDataLoaders, CheckpointCallback, SampleCallback, causal_lm_learner, load_lm
@@ -55,6 +56,70 @@ def test_a_checkpoint_with_unweighted_batches_of_lines_ends_as_it_would_have():
 
 def test_a_file_from_learn_save_opens():
     assert fixture_learner().load("trained").validate()[0] == pytest.approx(EXPECTED["trained"], abs=1e-4)
+
+
+LEARNERS = FIXTURES.with_name("format-1-learners")
+STORED = json.loads((LEARNERS / "expected.json").read_text())
+KINDS = {
+    "plain": ("base", {}, {}),
+    "by_line": ("base", {"by_line": True}, {"accum_steps": 2}),
+    "gru": ("gru", {}, {"sampled_softmax": True}),
+    "lora": ("base", {}, {"lora": 2}),
+    "mid_fit": ("base", {}, {}),
+}
+PREFIXES = [EXPECTED["text"][:n] for n in range(1, len(EXPECTED["text"]), 4)]
+
+
+@pytest.fixture
+def stored_loaders():
+    "Makes the loaders that the stored learners had, with their models where they then were."
+    shutil.copytree(FIXTURES / "gpt2", "base")
+    shutil.copytree(FIXTURES / "gru", "gru")
+
+    def make(kind):
+        base, options, _ = KINDS[kind]
+        shared = {"bs": 2, "seq_len": 8, "seed": 0, "device": "cpu"}
+        return CausalLMDataLoaders.from_texts(PREFIXES, base, [EXPECTED["text"]], **shared, **options)
+
+    return make
+
+
+@pytest.mark.parametrize("kind", ["plain", "by_line", "gru", "lora"])
+def test_each_kind_of_learn_save_opens_with_its_optimizer(stored_loaders, kind):
+    base, _, options = KINDS[kind]
+    learn = causal_lm_learner(stored_loaders(kind), base, path=LEARNERS, model_dir=".", **options).load(kind)
+    assert learn.validate()[0] == pytest.approx(STORED[kind]["loss"], abs=1e-5)
+    if "trained on" in STORED[kind]:
+        learn.fit_steps(3, 1e-2)
+        assert learn.validate()[0] == pytest.approx(STORED[kind]["trained on"], abs=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:load_learner")
+@pytest.mark.skipif(
+    STORED["versions"] != {"fastai": fastai.__version__, "transformers": transformers.__version__},
+    reason=f"an export needs the libraries that wrote it: {STORED['versions']}",
+)
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_export_opens_and_works(stored_loaders, kind):
+    learn = fastai.text.all.load_learner(LEARNERS / f"{kind}.pkl")
+    assert learn.generate("the", 12, 0) == STORED[kind]["greedy"]
+    learn.dls = stored_loaders(kind)
+    assert learn.validate()[0] == pytest.approx(STORED[kind]["loss"], abs=1e-5)
+    learn.fit_steps(2)
+    assert load_lm(learn.save_pretrained("out")).generate("the", 12, 0) == learn.generate("the", 12, 0)
+
+
+def test_an_adapter_folder_opens(stored_loaders):
+    learn = causal_lm_learner(stored_loaders("lora"), LEARNERS / "adapter")
+    assert learn.validate()[0] == pytest.approx(STORED["lora"]["loss"], abs=1e-5)
+
+
+def test_token_packs_are_used_as_they_are(stored_loaders):
+    cache = shutil.copytree(LEARNERS / "cache", Path("cache"))
+    before = sorted(cache.rglob("*.pack"))
+    dls = stored_loaders("plain")
+    assert texts(dls.train) == PREFIXES
+    assert sorted(cache.rglob("*.pack")) == before
 
 
 KEPT_PATHS = set(
