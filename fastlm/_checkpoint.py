@@ -22,11 +22,11 @@ from fastai.callback.schedule import ParamScheduler
 from fastai.callback.tracker import TrackerCallback
 from fastcore.foundation import L
 
+from ._card import Provenance
 from ._display import check_counts, notice, warn
 from ._distributed import from_main, gathered, rank, summed, world_size
 from ._generation import random_state, set_random_state
 from ._layers import layer_groups
-from ._saving import check_writable
 from fastlm._state import (
     DamagedState,
     differences,
@@ -37,6 +37,7 @@ from fastlm._state import (
     shape_differences,
     write_state,
 )
+from ._writing import check_writable
 
 # %% ../nbs/50_checkpoint.ipynb #0d4f05c7
 def _generators(device: torch.device) -> dict[str, Any]:
@@ -167,8 +168,6 @@ def _set_aside(folder: Path) -> None:
 
 
 def _write(folder: Path, state: dict[str, Any], keep: int) -> None:
-    for leftover in [*folder.glob(".checkpoint-*.tmp"), *folder.glob(".tmp??????")]:
-        leftover.unlink()
     files = _files(folder)
     path = folder / f"checkpoint-{int(files[-1].stem[-8:]) + 1 if files else 1:08}.safetensors"
     write_state(path, state)
@@ -216,6 +215,8 @@ class CheckpointCallback(Callback):
         learn, index = self.learn, len(self._record)
         if index >= len(state["fits"]):
             return  # a further fit, after all that were saved
+        if learn.match_added_tokens(state["weights"]):
+            self._schedule = plain(_schedule(learn))
         fit, weights = state["fits"][index], _weights(learn)
         found = (
             differences(state["identity"], _identity(learn))
@@ -232,7 +233,7 @@ class CheckpointCallback(Callback):
                 tensor.copy_(state["weights"][name])
         train, plan = learn.dls.train, learn._plan
         train.order_seed, train.passes = fit["order"]
-        learn._steps_done, learn.lm._facts = fit["step"], state["facts"]
+        learn._steps_done, learn.lm.provenance = fit["step"], Provenance.from_dict(state["facts"])
         learn._skips[2] = 1
         _set_history(learn, fit["history"])
         for name, cb in _trackers(learn).items():
@@ -275,7 +276,7 @@ class CheckpointCallback(Callback):
             "fits": [*self._record, fit],
             "weights": _weights(learn),
             "optimizer": learn.opt.state_dict(),
-            "facts": learn.lm._facts,
+            "facts": learn.lm.provenance.to_dict(),
             "scaler": learn.scaler.state_dict() if learn.scaler else None,
             "generators": gathered(generators or _generators(learn.dls.device)),
         }

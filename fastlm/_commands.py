@@ -9,7 +9,8 @@ __all__ = ['train', 'generate', 'evaluate', 'report', 'demo']
 import json
 import sys
 from argparse import Namespace
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,14 @@ from ._demo import run_demo
 from ._display import is_main_process, notice, say
 from ._factory import causal_lm_learner
 from ._files import ParentSplitter, find_files, split_folder
+from ._folder import check_destination, holds_model
 from ._gru import GRUConfig
+from ._learner import CausalLMLearner
 from ._lm import load_lm
 from ._models import gpt2_config
 from ._samples import SampleCallback
-from ._saving import check_writable, holds_model
 from ._train_tokenizer import train_tokenizer
+from ._writing import check_writable, unused_name
 
 # %% ../nbs/62_commands.ipynb #0efed804
 _READING = "encoding", "text_col", "delimiter", "header", "quoted", "bad_rows", "by_line"
@@ -63,7 +66,7 @@ def _tokenizer(args: Namespace) -> Any:
 
 
 def _check_out(args: Namespace) -> None:
-    check_writable(args.out)
+    check_destination(args.out, args.adapter_only)
     if args.adapter_only and not args.lora:
         raise ValueError("--adapter-only needs adapters. Add --lora 8.")
     if holds_model(args.out) and not args.overwrite:
@@ -72,6 +75,24 @@ def _check_out(args: Namespace) -> None:
         )
 
 # %% ../nbs/62_commands.ipynb #ad6784bf
+@contextmanager
+def _keeping_weights(learn: CausalLMLearner, args: Namespace, wanted: bool) -> Iterator[None]:
+    "After Ctrl-C, save the weights so far where they cannot be taken for the finished model."
+    try:
+        yield
+    except KeyboardInterrupt:
+        if wanted and learn._steps_done:
+            out = args.out.resolve()
+            folder = unused_name(out.with_name(f"{out.name}-interrupted"))
+            try:
+                check_writable(folder)
+            except OSError:
+                folder = unused_name(out / "interrupted")
+            learn.save_pretrained(folder, args.adapter_only)
+            notice(f"Interrupted at step {learn._steps_done}. The weights so far are in {folder}.")
+        raise
+
+
 def train(args: Namespace) -> None:
     checkpoints = args.checkpoint_dir or (args.out / "checkpoints" if args.checkpoint_every else None)
     repeated = bool(
@@ -110,10 +131,11 @@ def train(args: Namespace) -> None:
                 "grad_checkpoint",
             ),
         )
-        if args.steps is not None:
-            learn.fit_steps(args.steps, valid_every=args.valid_every, cbs=cbs)
-        else:
-            learn.fit_one_cycle(args.epochs or 1, cbs=cbs)
+        with _keeping_weights(learn, args, wanted=not checkpoints):
+            if args.steps is not None:
+                learn.fit_steps(args.steps, valid_every=args.valid_every, cbs=cbs)
+            else:
+                learn.fit_one_cycle(args.epochs or 1, cbs=cbs)
     if repeated and learn.tokens_per_second:
         _check_out(args)  # it trained, so the model there is another run's
     if repeated:

@@ -10,6 +10,7 @@ import math
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -91,6 +92,14 @@ def _score(network: Network, stream: Stream, n_tokens: int, batches: Any) -> Eva
     return Evaluation(nats / n, perplexity_of(nats / n), n_right / n, nats / math.log(2) / stream.n_bytes(), int(n))
 
 
+def _ends_with(source: str | Path, token: str) -> bool:
+    if isinstance(source, str):
+        return source.endswith(token)
+    with open(source.expanduser(), "rb") as file:
+        file.seek(max(0, file.seek(0, 2) - len(token.encode())))
+        return file.read() == token.encode()
+
+
 def evaluate(
     network: Network,
     tokenizer: PreTrainedTokenizerBase,
@@ -123,7 +132,8 @@ def evaluate(
                 len(stream),
                 ((*lines.batch(lines.by_length[at : at + 16]), 0) for at in range(0, len(lines), 16)),
             )
-        n_tokens = len(stream) - (single and len(stream.document_ends()) == 1)
+        end_was_added = single and len(stream.document_ends()) == 1 and not _ends_with(source, tokenizer.eos_token)
+        n_tokens = len(stream) - end_was_added
         if n_tokens < 2:
             raise ValueError(f"The text has {n_tokens} token, and the first is never scored. Pass at least 2.")
         return _score(

@@ -32,9 +32,9 @@ from ._vocabulary import n_rows
 def _defaults(lm: CausalLM) -> dict[str, Any]:
     if has_adapters(lm.model):
         return {"lr": 1e-3}
-    if lm._facts["new"]:
+    if lm.provenance.new:
         return {"lr": 4e-3 * min(1, 128 / lm.model.get_input_embeddings().weight.shape[1]) ** 0.5, "wd": 0.1}
-    if not lm._facts["moved"]:
+    if not lm.provenance.moved:
         return {"lr": 1e-4}
     return {"lr": [3e-4] * (len(layer_groups(lm.model)) - 1) + [4e-3], "moms": (0.85, 0.7, 0.85)}
 
@@ -103,7 +103,7 @@ def causal_lm_learner(
             "This tokenizer came from no checkpoint, so name the model: causal_lm_learner(dls, 'gpt2'), or "
             "gpt2_config() for a new one."
         )
-    lm = CausalLM(model.model if isinstance(model, CausalLM) else model, tokenizer, model_kwargs)
+    lm = CausalLM(model, tokenizer, model_kwargs)
     for dl in dls.loaders:
         dl.fit_context(context_length(lm.model))
     scale_dropout(lm.model, drop_mult)
@@ -140,9 +140,4 @@ def causal_lm_learner(
                 "logits."
             )
         learn._sampler = Sampler(_token_counts(dls.train.dataset.stream, n_rows(unwrapped(lm.model))))
-    lm._facts["settings"] = {
-        "drop_mult": float(drop_mult),
-        "sampled_softmax": bool(sampled_softmax),
-        "lora": has_adapters(lm.model),
-    }
     return learn

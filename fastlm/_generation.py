@@ -29,7 +29,7 @@ from transformers import (
 from ._display import notice
 from ._models import context_length, evaluating
 from ._reader import clean
-from ._tokenizers import added_bos, decode, encode, start_id
+from ._tokenizers import added_bos, decode, encode, start_id, with_start
 from ._vocabulary import n_rows, own_random_state
 
 # %% ../nbs/31_generation.ipynb #714e2f85
@@ -127,6 +127,8 @@ class Generator:
         ends = options.pop("eos_token_id", [tokenizer.eos_token_id, *_listed(model.generation_config.eos_token_id)])
         self.ends = sorted({i for i in _listed(ends) if 0 <= i < n_rows(model)})
         self.n_ids = n_ids
+        self.markers = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self.shown_stops = [self._unmarked(stop) + "\0" * (self._unmarked(stop) != stop) for stop in self.stops]
         self.state = None if seed is None else torch.Generator(model.device).manual_seed(seed).get_state()
         self.on_token: Callable[[str], None] | None = None
 
@@ -144,7 +146,7 @@ class Generator:
     def row(self, prompt: str) -> _Row:
         if not isinstance(prompt, str):
             raise TypeError(f"A prompt is a str, not {type(prompt).__name__}.")
-        ids = added_bos(self.tokenizer) + encode(self.tokenizer, clean(prompt)) or [start_id(self.tokenizer)]
+        ids = with_start(added_bos(self.tokenizer), encode(self.tokenizer, clean(prompt))) or [start_id(self.tokenizer)]
         if self.context and len(ids) >= self.context:
             notice(
                 f"The prompt has {len(ids)} tokens and the context holds {self.context}, so the model sees only its "
@@ -155,9 +157,22 @@ class Generator:
 
     def text(self, row: _Row, more: Sequence[int] = ()) -> tuple[str, bool]:
         "The continuation so far, and whether a stop string ended it. Decoding after the prompt keeps a leading space."
-        text = decode(self.tokenizer, [*row.ids, *more], markers=False)[len(row.prompt_text) :]
+        ids = [*row.ids, *more]
+        text = decode(self.tokenizer, ids, markers=False)[len(row.prompt_text) :]
         cuts = [at for stop in self.stops if (at := text.find(stop)) >= 0]
+        if self.stops and self.markers.keys() & ids[row.n_prompt :]:
+            cuts += self._cuts_at_markers(ids, row.n_prompt)
         return text[: min(cuts, default=len(text))], bool(cuts)
+
+    def _cuts_at_markers(self, ids: list[int], n_prompt: int) -> list[int]:
+        "Where the stop strings start, if they hold special tokens, which the text does not show."
+        marked = decode(self.tokenizer, ids)[len(decode(self.tokenizer, ids[:n_prompt])) :]
+        return [len(self._unmarked(marked[:at])) for stop in self.stops if (at := marked.find(stop)) >= 0]
+
+    def _unmarked(self, text: str) -> str:
+        for marker in self.markers.values():
+            text = text.replace(marker, "")
+        return text
 
     def _left(self, row: _Row) -> int:
         return self.max_length - len(row.ids) if self.max_length else self.budget - (len(row.ids) - row.n_prompt)
@@ -268,7 +283,7 @@ def stream_pieces(generator: Generator, prompt: str) -> Iterator[str]:
                 text, last = news.get()
             if isinstance(text, BaseException):
                 raise text
-            if piece := (text if last else _settled(text, generator.stops))[sent:]:
+            if piece := (text if last else _settled(text, generator.shown_stops))[sent:]:
                 sent += len(piece)
                 yield piece
     finally:

@@ -9,12 +9,13 @@ __all__ = ['CausalLMLearner']
 import heapq
 import pickle
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import psutil
 import torch
@@ -24,11 +25,13 @@ from fastai.callback.tracker import TrackerCallback
 from fastcore.basics import PrettyString
 from fastcore.foundation import L
 
+from ._card import Provenance
 from ._display import Table, check_counts, is_main_process, progress
-from ._distributed import from_main, join, world_size
+from ._distributed import from_main, join, rank, world_size
 from ._lm import CausalLM
 from ._loader import TokenLoader
 from ._loop import LoopLearner
+from ._lora import freeze_added_tokens, has_adapters
 from ._metrics import TokenMetric, token_metrics
 from ._models import evaluating, setting
 from ._precision import Precision
@@ -41,12 +44,12 @@ from fastlm._state import (
     load_optimizer,
     plain,
     shape_differences,
-    write_atomically,
 )
 from ._tokenizers import vocab_digest
 from ._tuning import faster_kernels, keeping_memory
 from ._vocabulary import n_rows
 from ._windows import IGNORE
+from ._writing import replacing, write_errors
 
 # %% ../nbs/48_learner.ipynb #776394c7
 class _Training(LoopLearner):
@@ -78,13 +81,13 @@ class _Training(LoopLearner):
         super()._validate_on(dl)
         if dl is self.dls.valid and hasattr(self, "recorder") and not self.recorder.cancel_valid:
             names = ["loss", *(metric.name for metric in self.metrics)]
-            self.lm._facts["validation"] = {
+            self.lm.provenance.validation = {
                 name: value for name, value in zip(names, self.recorder.log[-len(names) :]) if isinstance(value, float)
             }
 
     def _train_steps(self) -> None:
         if not self._searching:
-            self.lm._facts.pop("validation", None)  # the figures no longer describe the weights
+            self.lm.provenance.validation = {}  # the figures no longer describe the weights
         losses = self.recorder.losses if hasattr(self, "recorder") else []
         n_earlier = len(losses)
         try:
@@ -105,12 +108,15 @@ class _Training(LoopLearner):
         super().fit(n_epoch, lr, wd, cbs, reset_opt, start_epoch)
         if self._searching or not getattr(getattr(self, "recorder", None), "lrs", None):
             return
-        settings = self.lm._facts.setdefault("settings", {})
+        settings = self.lm.provenance.settings
         settings |= {
-            "steps": settings.get("steps", 0) + self._steps_done,
+            "steps": int(settings.get("steps") or 0) + self._steps_done,
             "peak learning rate": float(max(self.recorder.lrs)),
             "bs": self.dls.train.bs,
-            "accum_steps": self.accum_steps,
+            "accum_steps": self._rows_a_step // self.dls.train.bs // world_size(),
+            "drop_mult": self._drop_mult,
+            "sampled_softmax": self._sampler is not None,
+            "lora": has_adapters(self.lm.model),
             "processes": world_size(),
             "seq_len": self.dls.train.seq_len,
             "precision": self._format,
@@ -229,18 +235,21 @@ class _Saving(_Training):
     def save(self, file: Any, with_opt: bool = True, **options: Any) -> Any:
         "Save the weights, and the optimizer if `with_opt`, as `path/model_dir/file.pth`."
         file = self._file(file)
-        if not (is_main_process() or self._searching):
+        if rank() > 0 and not self._searching:
             return file
         state = {
             "fastlm": FORMAT,
             "identity": identity(self.lm.model, self.dls),
             "model": self.model.state_dict(),
-            "facts": plain(self.lm._facts),
+            "facts": plain(self.lm.provenance.to_dict()),
         }
         if with_opt and self.opt is not None:
             state["opt"] = plain(self.opt.state_dict())
         if isinstance(file, Path):
-            write_atomically(file, lambda aside: torch.save(state, aside, **options))
+            with write_errors(file):
+                file.parent.mkdir(parents=True, exist_ok=True)
+                with replacing(file) as draft:
+                    torch.save(state, draft, **options)
         else:
             torch.save(state, file, **options)
         return file
@@ -264,6 +273,7 @@ class _Saving(_Training):
                 "folder)."
             )
         check_format(state["fastlm"], file)
+        self.match_added_tokens(state["model"])
         now = identity(self.lm.model, self.dls)
         if not with_opt:
             now.pop("corpus", None)
@@ -278,25 +288,44 @@ class _Saving(_Training):
             )
             raise ValueError(f"Cannot load {file}: it differs in {'; '.join(found)}. {remedy}.")
         self.model.to(self.dls.device).load_state_dict(state["model"], strict=strict)
-        self.lm._facts = state["facts"]
+        self.lm.provenance = Provenance.from_dict(state["facts"])
         if self.opt is None:
             self.create_opt()
         if with_opt and "opt" in state:
             load_optimizer(self.opt, state["opt"], self.dls.device)
         return self
 
-    def export(self, fname: Any = "export.pkl", **options: Any) -> None:
+    def match_added_tokens(self, saved: Iterable[str]) -> bool:
+        if any("trainable_tokens" in name for name in saved) or not freeze_added_tokens(self.lm.model):
+            return False
+        hypers = self.opt.hypers if self.opt else None
+        self.create_opt()
+        self.opt.hypers = hypers or self.opt.hypers
+        return True
+
+    def export(self, fname: Any = "export.pkl", pickle_module: Any = cloudpickle, pickle_protocol: int = 2) -> None:
         "Pickle the Learner for `load_learner`. This Learner is left as it was, also if that fails."
+        if rank() > 0:
+            return
+        path = self.path / fname
+        if not path.parent.is_dir():
+            raise RuntimeError(f"Cannot export to {path}: there is no folder {path.parent}. Make it first.")
         with (
-            setting(self, dls=self.dls, opt=self.opt),
+            setting(self, dls=self.dls.new_empty(), opt=None),
             self.removed_cbs([cb for cb in self.cbs if isinstance(cb, CSVLogger)]),
+            replacing(path) as draft,
         ):
-            super().export(fname, **options)
+            torch.save(self, draft, pickle_module=pickle_module, pickle_protocol=pickle_protocol)
 
     def __getstate__(self) -> dict[str, Any]:
         passing = ("_forward", "_plan", "_skips", "_means", "scaler", "loss_grad", "_finished_fits")
         return {name: value for name, value in super().__getstate__().items() if name not in passing} | {
-            "_export_format": 1
+            "_export_format": 1,
+            "dl": None,
+            "xb": (None,),
+            "yb": (None,),
+            "pred": None,
+            "loss": None,
         }
 
     def save_pretrained(self, folder: str | Path, adapter_only: bool = False) -> Path:

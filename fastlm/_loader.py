@@ -21,7 +21,7 @@ from fastcore.foundation import L
 from torch import Tensor
 
 from ._decoding import ReadOptions
-from ._display import Table, check_counts, show, warn
+from ._display import Table, check_counts, launched, show, warn
 from ._report import Report, describe, leaked_share, make_report
 from ._store import Store
 from ._stream import Stream
@@ -53,9 +53,9 @@ def make_store(tokenizer: Any, options: dict[str, Any]) -> Store:
 def best_device() -> torch.device:
     "fastai's default device, if it really is there; under torchrun, this process's GPU."
     device = default_device()
-    if device.type == "cuda" and "LOCAL_RANK" in os.environ:
-        return torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-    usable = device.type != "mps" or (torch.backends.mps.is_available() and int(os.environ.get("WORLD_SIZE", 1)) == 1)
+    if device.type == "cuda" and launched():
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    usable = device.type != "mps" or (torch.backends.mps.is_available() and not launched())
     return device if usable else torch.device("cpu")
 
 # %% ../nbs/15_loader.ipynb #df949acb

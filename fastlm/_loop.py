@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 from fastai.callback.core import CancelEpochException, CancelFitException, CancelTrainException, CancelValidException
 from fastai.callback.fp16 import MixedPrecision
@@ -58,11 +59,14 @@ class LoopLearner(StepLearner):
     dl: Any
     logger: Any
     _compile: Any = False
+    _rows_a_step: int = 0
     _sampler: Sampler | None = None
     _plan: Plan | None = None
     _asked_steps: tuple[int, int] | None = None
 
     def add_cb(self, cb: Any) -> "LoopLearner":
+        if isinstance(cb, TrackerCallback) and cb.monitor.endswith("perplexity") and cb.comp is np.greater:
+            cb.comp, cb.min_delta = np.less, -cb.min_delta  # fastai guesses the direction from the name
         return super().add_cb(TokenProgress() if cb is ProgressCallback or type(cb) is ProgressCallback else cb)
 
     def _tell(self, cb: Any, name: str) -> None:
@@ -124,7 +128,7 @@ class LoopLearner(StepLearner):
             if (wd := self.wd if wd is None else wd) is not None:
                 self.opt.set_hypers(wd=wd)
             self.opt.set_hypers(lr=self.lr if lr is None else lr)
-            rows = self._step_rows()
+            rows = self._rows_a_step = self._step_rows()
             per_pass = train.batches(rows).per_pass
             total, per_epoch = asked or (n_epoch * per_pass, per_pass)
             plan = Plan(total, per_epoch, rows, start_epoch * per_epoch, start_epoch)

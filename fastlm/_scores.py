@@ -145,4 +145,6 @@ def score_text(network: Network, tokenizer: PreTrainedTokenizerBase, text: Any) 
         raise TypeError(f"score takes a text or a list of texts, not {type(text).__name__}.")
     ids = encode(tokenizer, text := clean(text))
     tokens = _slices(tokenizer, text) if backend_of(tokenizer) else token_texts(tokenizer, ids)
+    if ids[:1] == [start_id(tokenizer)]:  # the text opens with the token that would be put before it
+        ids, tokens = ids[1:], tokens[1:]
     return score_ids(network, tokenizer, [start_id(tokenizer), *ids], tokens, window_length(network.hf, None))

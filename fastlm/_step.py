@@ -41,7 +41,9 @@ class Forward(nn.Module):
             self.roads = [torch.compile(road, **options) for road in self.roads]
             self.slope = torch.compile(gpu_slope, backend=options.get("backend", "inductor"))
 
-    def forward(self, ids: Tensor, targets: Tensor | None = None, expected: Tensor | None = None) -> Tensor:
+    def forward(self, ids: Tensor, targets: Tensor | None = None, expected: Tensor | None = None) -> Any:
+        if targets is not None and self.network.extra_loss:
+            return self.network.with_extra_loss(ids, targets)
         if targets is None:
             return self.roads[0](ids)
         head, embedding = self.network.head, self.network.hf.get_input_embeddings()
@@ -64,6 +66,7 @@ class StepLearner(Learner):
     _tokens_seen: Any = 0
     _skips: Any = None  # steps in a row with a bad gradient; with a bad loss; steps applied
     _means: Any = None
+    _extra_loss: Tensor | int = 0
     _usual_count: float | None = None
     _step_weight: Tensor | None = None
 
@@ -114,7 +117,9 @@ class StepLearner(Learner):
 
     def _logits_and_loss(self, forward: Any) -> None:
         with autocast(self._format, self.xb[0].device):
-            self.pred = forward(*self.xb).float()
+            with_extra = self.training and self.yb and self.model.extra_loss
+            logits, self._extra_loss = forward(*self.xb, *self.yb) if with_extra else (forward(*self.xb), 0)
+            self.pred = logits.float()
             self("after_pred")
             if not self.yb:
                 return
@@ -148,7 +153,11 @@ class StepLearner(Learner):
         (x,), (y,) = self.xb, self.yb
         forward: Any = self._forward or Forward(self.model)
         size = self._part_size or len(x)
-        fused = self._fused() and not getattr(getattr(self, "recorder", None), "train_metrics", False)
+        fused = (
+            self._fused()
+            and not self.model.extra_loss
+            and not getattr(getattr(self, "recorder", None), "train_metrics", False)
+        )
         count = summed((y != IGNORE).sum())
         self._step_weight = count.clamp(min=1) / self._usual_count if self._usual_count else None
         # The processes' gradients are averaged.
@@ -184,7 +193,10 @@ class StepLearner(Learner):
             self._logits_and_loss(forward)
         self.loss = self.loss_grad.detach().clone()
         self("after_loss")
-        self._phase("backward", lambda: (self.loss_grad * weight).backward(), CancelBackwardException)
+        self._phase(
+            "backward", lambda: ((self.loss_grad + self._extra_loss) * weight).backward(), CancelBackwardException
+        )
+        self._extra_loss = 0
 
     def _update(self) -> None:
         params = [p for group in self.opt.param_lists for p in group if p.grad is not None]

@@ -30,7 +30,7 @@ from ._decoding import BAD_ROWS, BINARY, MISREAD, ReadOptions
 from ._display import check_counts, notice, progress, some, warn
 from ._encoder import Encoder, Part
 from ._files import Found
-from ._packs import FORMAT, DamagedPack, Pack, PackWriter, read_index
+from ._packs import FORMAT, OWN_NAME, DamagedPack, Pack, PackWriter, read_index
 from ._reader import file_pieces, items_of, text_pieces
 from ._stream import Origin, Stream
 from ._tokenizers import added_bos, encoding_digest, id_count, is_literal, start_id, surely_exceeds
@@ -59,13 +59,18 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _cached_files(folder: Path) -> list[Path]:
-    return [*folder.glob("*.pack"), *folder.glob("*.tmp")]
+    return sorted(file for file in folder.iterdir() if OWN_NAME.fullmatch(file.name))
+
+
+def _cache_folders(cache_dir: str | Path | None) -> list[Path]:
+    found = cache_root(cache_dir).glob("tokens-v[0-9]/" + "[0-9a-f]" * 24)
+    return [folder for folder in found if folder.is_dir()]
 
 
 def cache_size(cache_dir: str | Path | None = None) -> int:
     "The size of the token cache in bytes."
     size = 0
-    for folder in cache_root(cache_dir).glob("tokens-v*/*/"):
+    for folder in _cache_folders(cache_dir):
         for file in _cached_files(folder):
             with suppress(FileNotFoundError):
                 size += file.stat().st_size
@@ -74,7 +79,7 @@ def cache_size(cache_dir: str | Path | None = None) -> int:
 
 def clear_cache(cache_dir: str | Path | None = None) -> None:
     "Empty the token cache. Other files in its folder are left alone."
-    for folder in filter(Path.is_dir, cache_root(cache_dir).glob("tokens-v*/*")):
+    for folder in _cache_folders(cache_dir):
         with _locked(folder):
             for file in _cached_files(folder):
                 file.unlink(missing_ok=True)
@@ -136,15 +141,25 @@ def _let_clock_pass(changed: int) -> None:
         time.sleep(wait)
 
 # %% ../nbs/12_store.ipynb #cfd05d00
+def _is_outdated(pack: Pack) -> bool:
+    "Whether `pack` follows the first rules and they gave it a doubled start or end token."
+    if pack.revision > 1:
+        return False
+    ends, tokens = pack.documents["end"], pack.tokens
+    starts = np.r_[0, ends][:-1]
+    return bool(((tokens[ends - 2] == tokens[ends - 1]) | (tokens[starts] == tokens[starts + 1])).any())
+
+
 class _Catalogue:
     def __init__(self, folder: Path) -> None:
         self.places: dict[bytes, int] = {}  # the pack's number in the high bits, the entry's in the low 32
         self.indexes: list[tuple[Path, dict[str, Any], np.ndarray]] = []
         self.opened: dict[int, Pack | None] = {}
-        for path in folder.glob("*.tmp"):
-            path.unlink()  # left by a builder that was killed
-        for path in sorted(folder.glob("*.pack")):
-            self.add(path)
+        for path in _cached_files(folder):
+            if path.suffix == ".tmp":
+                path.unlink()  # left by a builder that was killed
+            else:
+                self.add(path)
 
     def add(self, path: Path) -> None:
         try:
@@ -166,6 +181,9 @@ class _Catalogue:
             try:
                 self.opened[number] = pack = Pack(self.indexes[number][0])
                 pack.verify()
+                if _is_outdated(pack):
+                    self.opened[number] = None
+                    pack.path.unlink()
             except DamagedPack:
                 self.opened[number] = None
                 self._discard(self.indexes[number][0])
@@ -223,6 +241,7 @@ class _Builder:
         self.queue: _Queue = []
         self.sent: tuple[_Queue, Future[list[np.ndarray]]] | None = None
         self.queued = self.n_ids = self.n_bytes = 0
+        self.closed = False
         self.keys: set[bytes] = set()
         self.origins: set[bytes] = set()
 
@@ -283,7 +302,8 @@ class _Builder:
 
     def _write(self, writer: PackWriter, ids: np.ndarray, n_bytes: int, ends: bool, notes: Counter[str]) -> None:
         if len(ids):
-            if self.opening and not self.n_ids:
+            self.closed = ids[-1] == self.eos
+            if self.opening and not self.n_ids and ids[0] != self.opening[0]:
                 writer.write(self.opening)
             writer.write(ids)
             if self.unk not in (None, self.eos) and (n := int(np.count_nonzero(ids == self.unk))):
@@ -291,13 +311,14 @@ class _Builder:
         self.n_ids, self.n_bytes = self.n_ids + len(ids), self.n_bytes + n_bytes
         if not ends:
             return
+        self.n_ids -= self.closed  # an end token that the text has already is not added again
         if 0 < self.n_ids <= (self.store.max_len or self.n_ids):
-            writer.write([self.eos])
+            writer.write([] if self.closed else [self.eos])
             writer.end_document(self.n_bytes)
         else:
             writer.drop_document()
             notes[TOO_LONG if self.n_ids else EMPTY] += 1
-        self.n_ids = self.n_bytes = 0
+        self.n_ids, self.n_bytes, self.closed = 0, 0, False
 
     def _finish(self) -> None:
         if self.writer:

@@ -65,6 +65,15 @@ def config(name="gpt2", **overrides):
         return hf.Gemma2Config(num_key_value_heads=1, head_dim=8, attn_logit_softcapping=None, **shape | overrides)
     if name == "mistral":
         return hf.MistralConfig(num_key_value_heads=1, sliding_window=4, **shape | overrides)
+    if name == "mixtral":
+        return hf.MixtralConfig(num_key_value_heads=1, num_local_experts=4, **shape | overrides)
+    if name == "qwen2_moe":
+        sizes = dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=8, shared_expert_intermediate_size=8)
+        return hf.Qwen2MoeConfig(num_key_value_heads=1, **sizes, **shape | overrides)
+    if name == "phi":
+        return hf.PhiConfig(**shape | overrides)
+    if name == "mamba":
+        return hf.MambaConfig(**dict(hidden_size=16, state_size=4, num_hidden_layers=2) | overrides)
     if name == "opt":
         return hf.OPTConfig(ffn_dim=32, word_embed_proj_dim=8, dropout=0.0, **shape | overrides)
     if name == "bloom":

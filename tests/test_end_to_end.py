@@ -1,6 +1,7 @@
 import pytest
 import transformers as hf
 from helpers import LINES, learner, plain_loss, write
+from huggingface_hub import ModelCard
 
 from fastlm import CausalLMDataLoaders, causal_lm_learner
 from fastlm._cli import main
@@ -18,7 +19,7 @@ def test_the_five_lines_on_distilgpt2():
     assert hf.pipeline("text-generation", str(folder), device="cpu")("It was", max_new_tokens=5, do_sample=False)[0][
         "generated_text"
     ] == learn.generate("It was", 5, 0)
-    assert 'base_model: "distilgpt2"' in (folder / "README.md").read_text()
+    assert ModelCard.load(folder / "README.md").data.base_model == "distilgpt2"
 
 
 def test_the_demo(dls, capsys):

@@ -178,12 +178,15 @@ def test_lora(tok, dls, name):
     before = weights(learn)
     learn.fine_tune(1, 1e-2)
     assert (
-        all(torch.equal(p, before[key]) != ("lora_" in key) for key, p in weights(learn).items())
+        all(
+            torch.equal(p, before[key]) != ("lora_" in key or "tokens_delta" in key)
+            for key, p in weights(learn).items()
+        )
         and len(learn.opt.param_lists) == 4
     )
     loss = learn.lm.evaluate(TEXT).loss
     for adapter_only in (False, True):
-        folder = learn.save_pretrained("out", adapter_only)
+        folder = learn.save_pretrained(f"out-{adapter_only}", adapter_only)
         assert (folder / "model.safetensors").exists() != adapter_only and load_lm(folder).evaluate(
             TEXT
         ).loss == pytest.approx(loss, abs=1e-5)
