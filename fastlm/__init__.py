@@ -9,38 +9,40 @@ from typing import Any as _Any
 
 import wrapt as _wrapt
 
+from .legacy import register_old_paths as _register_old_paths
+
 # Names load on first use, so that `fastlm --help` does not wait for torch.
 _HOMES = {
-    "CausalLM": "_lm",
-    "CausalLMBlock": "_data",
-    "CausalLMDataLoaders": "_data",
-    "CheckpointCallback": "_checkpoint",
-    "GRUConfig": "_gru",
-    "ParentSplitter": "_files",
-    "SampleCallback": "_samples",
-    "cache_size": "_store",
-    "causal_lm_learner": "_factory",
-    "clear_cache": "_store",
-    "gpt2_config": "_models",
-    "load_lm": "_lm",
-    "train_tokenizer": "_train_tokenizer",
+    "CausalLM": "lm.causal_lm",
+    "CausalLMBlock": "data.dataloaders",
+    "CausalLMDataLoaders": "data.dataloaders",
+    "CheckpointCallback": "train.checkpoint",
+    "GRUConfig": "models.gru",
+    "ParentSplitter": "text.files",
+    "SampleCallback": "train.samples",
+    "cache_size": "tokens.store",
+    "causal_lm_learner": "train.factory",
+    "clear_cache": "tokens.store",
+    "gpt2_config": "models.loading",
+    "load_lm": "lm.causal_lm",
+    "train_tokenizer": "tokens.training",
 }
 __all__ = list(_HOMES)
 
 if _TYPE_CHECKING:
-    from ._checkpoint import CheckpointCallback as CheckpointCallback
-    from ._data import CausalLMBlock as CausalLMBlock
-    from ._data import CausalLMDataLoaders as CausalLMDataLoaders
-    from ._factory import causal_lm_learner as causal_lm_learner
-    from ._files import ParentSplitter as ParentSplitter
-    from ._gru import GRUConfig as GRUConfig
-    from ._lm import CausalLM as CausalLM
-    from ._lm import load_lm as load_lm
-    from ._models import gpt2_config as gpt2_config
-    from ._samples import SampleCallback as SampleCallback
-    from ._store import cache_size as cache_size
-    from ._store import clear_cache as clear_cache
-    from ._train_tokenizer import train_tokenizer as train_tokenizer
+    from .train.checkpoint import CheckpointCallback as CheckpointCallback
+    from .data.dataloaders import CausalLMBlock as CausalLMBlock
+    from .data.dataloaders import CausalLMDataLoaders as CausalLMDataLoaders
+    from .train.factory import causal_lm_learner as causal_lm_learner
+    from .text.files import ParentSplitter as ParentSplitter
+    from .models.gru import GRUConfig as GRUConfig
+    from .lm.causal_lm import CausalLM as CausalLM
+    from .lm.causal_lm import load_lm as load_lm
+    from .models.loading import gpt2_config as gpt2_config
+    from .train.samples import SampleCallback as SampleCallback
+    from .tokens.store import cache_size as cache_size
+    from .tokens.store import clear_cache as clear_cache
+    from .tokens.training import train_tokenizer as train_tokenizer
 
 
 def _load(module: str) -> _Any:
@@ -64,5 +66,7 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
+_register_old_paths()
+
 # After `import fastlm`, transformers' Auto classes know the GRU, whichever of the two was imported first.
-_wrapt.register_post_import_hook(lambda _: _import_module("fastlm._gru"), "transformers")
+_wrapt.register_post_import_hook(lambda _: _import_module("fastlm.models.gru"), "transformers")

@@ -1,4 +1,4 @@
-from fastlm._cli import main
+from fastlm.cli.main import main
 
 if __name__ == "__main__":
     raise SystemExit(main())

@@ -6,8 +6,8 @@ import pytest
 from helpers import LINES, TEXT, learner, python, write
 
 import fastlm
-from fastlm._cli import main
-from fastlm._display import printable
+from fastlm.cli.main import main
+from fastlm.runtime.display import printable
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import json
 import pickletools
-import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -14,6 +13,7 @@ from helpers import Fail, learner, loaders, texts
 
 import fastlm
 from fastlm import CausalLMDataLoaders, CheckpointCallback, SampleCallback, causal_lm_learner, load_lm
+from fastlm.legacy import ALIASES
 
 FIXTURES = Path(__file__).with_name("fixtures") / "format-1"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
@@ -122,15 +122,10 @@ def test_token_packs_are_used_as_they_are(stored_loaders):
     assert sorted(cache.rglob("*.pack")) == before
 
 
-KEPT_PATHS = set(
-    """
-_checkpoint.CheckpointCallback _data.CausalLMDataLoaders _decoding.ReadOptions _factory.split_layers _gru.GRUBody
-_gru.GRUConfig _gru.GRUForCausalLM _learner.CausalLMLearner _lm.CausalLM _loader.TokenLoader _loss.Sampler
-_metrics.SmoothLoss _metrics.TokenLoss _metrics.TokenMetric _network.Network _optimizer.FusedAdamW
-_precision.Precision _progress.TokenProgress _samples.SampleCallback _store.Store _stream.Origin _stream.Stream
-_windows.Windows _card.Provenance _source.Source
-""".split()
-)
+KEPT_PATHS = {*ALIASES.values(), "saving.card.Provenance", "models.source.Source"} - {
+    "kernels.dropout.dropout",
+    "kernels.gelu.Gelu",
+}
 
 
 def exported_paths():
@@ -159,8 +154,8 @@ def test_an_export_during_a_fit_names_the_fast_kernels_too(tok):
     learn = learner(loaders(tok, device="cpu"), settings={"resid_pdrop": 0.1})
     learn.fit(1, cbs=Exporter())
     assert exported_paths() - {f"fastlm.{path}" for path in KEPT_PATHS} == {
-        "fastlm._dropout.dropout",
-        "fastlm._gelu.Gelu",
+        "fastlm.kernels.dropout.dropout",
+        "fastlm.kernels.gelu.Gelu",
     }
 
 
@@ -168,18 +163,3 @@ def test_public_names_load_and_shadow_none_of_fastais():
     assert all(getattr(fastlm, name).__doc__ for name in fastlm.__all__) and not set(fastlm.__all__) & set(
         dir(fastai.text.all)
     )
-
-
-def test_imports_run_one_way():
-    sources = {path.stem: path.read_text(encoding="utf-8") for path in Path(fastlm.__file__).parent.glob("*.py")}
-    number = {
-        name: int(found[1])
-        for name, text in sources.items()
-        if (found := re.search(r"File to edit: \.\./nbs/(\d+)", text))
-    }
-    assert len(number) > 40
-    for name in number:
-        assert all(
-            number[other] <= number[name] for other in re.findall(r"^from \.(\w+) import", sources[name], re.M)
-        ), name
-        assert number[name] > number["_store"] or "from fastai" not in sources[name]

@@ -14,8 +14,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastlm import CausalLMBlock, CausalLMDataLoaders, ParentSplitter, train_tokenizer
-from fastlm._display import FastlmWarning
-from fastlm._windows import shuffled
+from fastlm.data.layouts import shuffled
+from fastlm.runtime.display import FastlmWarning
 
 
 def pairs(dl):

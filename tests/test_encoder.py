@@ -11,9 +11,10 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX
 
-from fastlm import _encoder, train_tokenizer
-from fastlm._encoder import Encoder, Part
-from fastlm._fast_bpe import fast_bpe
+from fastlm import train_tokenizer
+from fastlm.tokens import encoder as _encoder
+from fastlm.tokens.encoder import Encoder, Part
+from fastlm.tokens.fast_bpe import fast_bpe
 
 hard_text = st.lists(st.sampled_from(HARD) | st.characters(codec="utf-8"), max_size=60).map("".join)
 

@@ -4,7 +4,7 @@ from helpers import LINES, learner, plain_loss, write
 from huggingface_hub import ModelCard
 
 from fastlm import CausalLMDataLoaders, causal_lm_learner
-from fastlm._cli import main
+from fastlm.cli.main import main
 
 
 def test_the_five_lines_on_distilgpt2():

@@ -24,9 +24,9 @@ from fastai.text.all import (
 from helpers import ARCHITECTURES, Fail, Gradients, learner, loaders, plain_loss, same, weights
 
 from fastlm import CausalLMDataLoaders, SampleCallback, causal_lm_learner, clear_cache, train_tokenizer
-from fastlm._display import FastlmWarning
-from fastlm._layers import dropout_rates
-from fastlm._loss import Sampler
+from fastlm.kernels.loss import Sampler
+from fastlm.models.layers import dropout_rates
+from fastlm.runtime.display import FastlmWarning
 
 
 @pytest.mark.parametrize("name", [*ARCHITECTURES, "gemma2", "mistral", "opt", "bloom"])

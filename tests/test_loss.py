@@ -8,16 +8,16 @@ from helpers import Gradients, learner, loaders, needs_gpu, plain_loss
 from torch.nn.functional import cross_entropy, linear
 from torch.profiler import ProfilerActivity, profile
 
-from fastlm._attention import ATTENTION
-from fastlm._loss import gpu_slope, head_loss, head_scores, logit_scores
-from fastlm._step import Forward
-from fastlm._tuning import faster_kernels
+from fastlm.kernels.attention import ATTENTION
+from fastlm.kernels.loss import gpu_slope, head_loss, head_scores, logit_scores
+from fastlm.kernels.switching import faster_kernels
+from fastlm.train.step import Forward
 
 
 @pytest.fixture(params=["cpu", "gpu road on the cpu", pytest.param("cuda", marks=needs_gpu)])
 def device(request, monkeypatch):
     if request.param == "gpu road on the cpu":
-        monkeypatch.setattr("fastlm._loss._on_cpu", lambda _: False)
+        monkeypatch.setattr("fastlm.kernels.loss._on_cpu", lambda _: False)
     return "cuda" if request.param == "cuda" else "cpu"
 
 
@@ -118,7 +118,7 @@ def test_the_compiled_slope_equals_the_plain_one():
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "neox"])
 def test_the_gpus_road_reads_no_value_back(tok, name, monkeypatch):
-    monkeypatch.setattr("fastlm._loss._on_cpu", lambda _: False)
+    monkeypatch.setattr("fastlm.kernels.loss._on_cpu", lambda _: False)
     learn = learner(loaders(tok, device="cpu"), name)
     batch = learn.dls.one_batch()
     with faster_kernels(learn.lm.model), profile(activities=[ProfilerActivity.CPU]) as profiled:

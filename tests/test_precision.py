@@ -57,7 +57,7 @@ def test_a_lasting_nan_stops_the_fit_and_overwrites_nothing(dls, tmp_path):
 
 
 def test_a_cpu_without_half_precision_says_so_once(tok, monkeypatch, capsys):
-    monkeypatch.setattr("fastlm._precision._cpu_has", lambda _: False)
+    monkeypatch.setattr("fastlm.train.precision._cpu_has", lambda _: False)
     for learn in (
         learner(loaders(tok, device="cpu")).to_fp16(),
         learner(loaders(tok, device="cpu"), cbs=MixedPrecision()),

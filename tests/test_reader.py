@@ -12,9 +12,10 @@ from helpers import EOT, write
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastlm import _decoding, _records
-from fastlm._decoding import ReadOptions
-from fastlm._reader import documents, file_pieces
+from fastlm.text import decoding as _decoding
+from fastlm.text import records as _records
+from fastlm.text.decoding import ReadOptions
+from fastlm.text.reader import documents, file_pieces
 
 DOCS = ["Olá, mundo; 日本", 'two\nlines "quoted"', "007", "NA"]
 

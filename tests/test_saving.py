@@ -258,7 +258,7 @@ def test_the_model_inside_an_adapted_one_saves_what_it_computes(dls):
 @pytest.mark.parametrize("added", [[], ["cat"]])
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def test_any_adapter_is_saved_as_it_was_trained(tok, dls, options, added, monkeypatch):
-    monkeypatch.setattr("fastlm._tensors.GROUP_BYTES", 20_000)
+    monkeypatch.setattr("fastlm.saving.tensors.GROUP_BYTES", 20_000)
     learner(dls).save_pretrained("base")
     tok.add_tokens([f" {word}." for word in added])
     learn = causal_lm_learner(loaders(tok), "base", lora=peft.LoraConfig(r=2, **options))
@@ -348,11 +348,11 @@ def test_trackers_know_which_way_is_better(dls, monitor):
 
 
 def test_ctrl_c_in_the_command_keeps_the_weights_so_far(dls, monkeypatch, capsys):
-    from fastlm._cli import main
+    from fastlm.cli.main import main
 
     write({"a.txt": TEXT})
     finished = contents(learner(dls).save_pretrained("out"))
-    monkeypatch.setattr("fastlm._commands.SampleCallback", lambda *_: Fail(3, KeyboardInterrupt()))
+    monkeypatch.setattr("fastlm.cli.commands.SampleCallback", lambda *_: Fail(3, KeyboardInterrupt()))
     for kept in ("out-interrupted", "out-interrupted-2"):
         assert main("train corpus --model out --out out --overwrite --steps 9 --lr 1e-2 --sample a".split()) == 130
         assert kept in capsys.readouterr().err

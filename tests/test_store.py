@@ -11,10 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from fastlm import CausalLMDataLoaders, _store, cache_size, clear_cache, train_tokenizer
-from fastlm._display import FastlmWarning
-from fastlm._encoder import Encoder
-from fastlm._packs import PackWriter
+from fastlm import CausalLMDataLoaders, cache_size, clear_cache, train_tokenizer
+from fastlm.runtime.display import FastlmWarning
+from fastlm.tokens import store as _store
+from fastlm.tokens.encoder import Encoder
+from fastlm.tokens.packs import PackWriter
 
 FILES = {"train/a.txt": "cat", "train/b.txt": TEXT, "valid/c.txt": "owl"}
 

@@ -10,7 +10,7 @@ from helpers import EOT, TEXT, config, learner, loaders, write
 from tokenizers import ByteLevelBPETokenizer
 
 from fastlm import causal_lm_learner, load_lm, train_tokenizer
-from fastlm._tokenizers import load_tokenizer
+from fastlm.tokens.tokenizers import load_tokenizer
 
 
 @pytest.mark.parametrize("changes", [{}, {"pad_token": "[PAD]"}, {"unk_token": "[UNK]", "pad_token": "[PAD]"}])

@@ -12,9 +12,10 @@ from tokenizers import normalizers as n
 from tokenizers import pre_tokenizers as p
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from fastlm import CausalLMDataLoaders, _words
-from fastlm._encoder import Encoder, Part
-from fastlm._words import WordMemo, word_memo
+from fastlm import CausalLMDataLoaders
+from fastlm.tokens import words as _words
+from fastlm.tokens.encoder import Encoder, Part
+from fastlm.tokens.words import WordMemo, word_memo
 
 PIECES = [*HARD, *" " * 30, *"~～|▁¨\u200b\u0301\u0e33İΣ/,", "<l>", "<r>", "<n>", " ~ ", "t t"]
 pieces = st.sampled_from(PIECES) | st.characters(codec="utf-8")

@@ -16,7 +16,7 @@ with tempfile.TemporaryDirectory() as scratch:
     shutil.copy(root / "pyproject.toml", scratch)
     shutil.copytree(root / "nbs", Path(scratch, "nbs"))
     subprocess.run([Path(sys.executable).with_name("nbdev-export")], cwd=scratch, check=True)
-    names = {path.name for folder in (fresh, root / "fastlm") for path in folder.iterdir() if path.is_file()}
+    names = {str(path.relative_to(folder)) for folder in (fresh, root / "fastlm") for path in folder.rglob("*.py")}
     _, different, missing = filecmp.cmpfiles(fresh, root / "fastlm", sorted(names), shallow=False)
 if different or missing:
     sys.exit(f"fastlm/ is not what nbs/ exports: {', '.join(different + missing)}. Run `make export`.")

@@ -23,7 +23,7 @@ def enter() -> None:
     data = Path(os.environ["FASTLM_DATA"]).resolve() if "FASTLM_DATA" in os.environ and not QUICK else None
     os.chdir(tempfile.mkdtemp())
     os.environ["FASTLM_CACHE"] = os.path.abspath("cache")
-    train, valid = fastlm._load("_demo").demo_texts()
+    train, valid = fastlm._load("cli.demo").demo_texts()
     for split, texts in {"train": train[: sized(len(train), 3)], "valid": valid[: sized(len(valid), 1)]}.items():
         Path("corpus", split).mkdir(parents=True)
         for i, text in enumerate(texts):

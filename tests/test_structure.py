@@ -1,0 +1,66 @@
+"""Data flows down the folders, and a folder imports only from those above it."""
+
+import ast
+import re
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+import fastlm
+
+ROOT = Path(fastlm.__file__).parent
+FOLDERS = ["runtime", "text", "tokens", "data", "models", "kernels", "saving", "lm", "train"]
+ON_TOP = ["cli", "blurr", "legacy", "upgrades"]
+MODULES = {
+    ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path.read_text(encoding="utf-8")
+    for path in ROOT.rglob("*.py")
+    if not path.name.startswith("_")
+}
+
+
+def imports(module, source):
+    "The absolute name of everything that `source` imports, in any form and at any depth."
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            origin = resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+            yield from (f"{origin}.{alias.name}" for alias in node.names)
+
+
+def place(name):
+    "The position of the module that `name` lies in: its folder's, then its notebook's."
+    module = next((module for module in MODULES if f"{name}.".startswith(f"{module}.")), None)
+    if module is None:  # a public name, through the package itself
+        return (len(FOLDERS), 0)
+    number = re.search(r"File to edit: .*/(\d*)\D*\.ipynb", MODULES[module])[1]
+    return (FOLDERS + ON_TOP).index(module.split(".")[1]), int(number or 0)
+
+
+def faults(module, source):
+    for name in imports(module, source):
+        ours = name.startswith("fastlm.")
+        on_top = ours and name.split(".")[1] in ON_TOP and name.split(".")[1] != module.split(".")[1]
+        fastai_too_early = name.startswith("fastai") and module.split(".")[1] in ("text", "tokens")
+        if on_top or fastai_too_early or (ours and place(name) >= place(module)):
+            yield name
+
+
+@pytest.mark.parametrize("module", MODULES)
+def test_imports_run_one_way(module):
+    assert list(faults(module, MODULES[module])) == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from ..train.learner import CausalLMLearner",
+        "import fastlm.lm.network",
+        "def f():\n    from fastlm.tokens import store",
+        "from fastlm import load_lm",
+        "from fastai.basics import L",
+    ],
+)
+def test_the_check_sees_every_form_of_import(line):
+    assert list(faults("fastlm.tokens.packs", line))
