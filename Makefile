@@ -33,7 +33,7 @@ export: $(VENV)/.dev
 	$(BIN)/nbdev-export
 
 # Runs the notebooks in NBS at full size and stores their outputs.
-NBS ?= nbs/*.ipynb nbs/tutorials/*.ipynb
+NBS ?= $(wildcard nbs/*.ipynb nbs/*/*.ipynb)
 outputs: $(VENV)/.dev
 	$(BIN)/python tools/save_outputs.py $(NBS)
 	$(BIN)/nbdev-clean

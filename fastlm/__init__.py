@@ -16,13 +16,17 @@ _HOMES = {
     "CausalLM": "lm.causal_lm",
     "CausalLMBlock": "data.dataloaders",
     "CausalLMDataLoaders": "data.dataloaders",
+    "CausalLMLearner": "train.learner",
     "CheckpointCallback": "train.checkpoint",
+    "Evaluation": "lm.evaluation",
     "GRUConfig": "models.gru",
     "ParentSplitter": "text.files",
+    "Report": "data.report",
     "SampleCallback": "train.samples",
-    "cache_size": "tokens.store",
+    "Score": "lm.scores",
+    "cache_size": "tokens.cache",
     "causal_lm_learner": "train.factory",
-    "clear_cache": "tokens.store",
+    "clear_cache": "tokens.cache",
     "gpt2_config": "models.loading",
     "load_lm": "lm.causal_lm",
     "train_tokenizer": "tokens.training",
@@ -30,19 +34,23 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if _TYPE_CHECKING:
-    from .train.checkpoint import CheckpointCallback as CheckpointCallback
     from .data.dataloaders import CausalLMBlock as CausalLMBlock
     from .data.dataloaders import CausalLMDataLoaders as CausalLMDataLoaders
-    from .train.factory import causal_lm_learner as causal_lm_learner
-    from .text.files import ParentSplitter as ParentSplitter
-    from .models.gru import GRUConfig as GRUConfig
+    from .data.report import Report as Report
     from .lm.causal_lm import CausalLM as CausalLM
     from .lm.causal_lm import load_lm as load_lm
+    from .lm.evaluation import Evaluation as Evaluation
+    from .lm.scores import Score as Score
+    from .models.gru import GRUConfig as GRUConfig
     from .models.loading import gpt2_config as gpt2_config
-    from .train.samples import SampleCallback as SampleCallback
-    from .tokens.store import cache_size as cache_size
-    from .tokens.store import clear_cache as clear_cache
+    from .text.files import ParentSplitter as ParentSplitter
+    from .tokens.cache import cache_size as cache_size
+    from .tokens.cache import clear_cache as clear_cache
     from .tokens.training import train_tokenizer as train_tokenizer
+    from .train.checkpoint import CheckpointCallback as CheckpointCallback
+    from .train.factory import causal_lm_learner as causal_lm_learner
+    from .train.learner import CausalLMLearner as CausalLMLearner
+    from .train.samples import SampleCallback as SampleCallback
 
 
 def _load(module: str) -> _Any:

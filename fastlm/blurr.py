@@ -8,7 +8,7 @@ __all__ = ['HF_CausalLMInput', 'HF_BaseModelWrapper', 'HF_BaseModelCallback', 'g
            'HF_TextBlock', 'BaseModelWrapper', 'BaseModelCallback', 'blurr_splitter', 'blurr_generate', 'BlearnerForLM',
            'AutoModelForCausalLM', 'noop']
 
-# %% ../nbs/blurr.ipynb #2042da9a
+# %% ../nbs/blurr.ipynb #0968e50b
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,6 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastai.text.data import LMDataLoader
 from fastai.torch_core import TensorBase
-from fastcore.imports import noop
 from transformers import AutoModelForCausalLM
 
 from .data.dataloaders import CausalLMBlock, CausalLMDataLoaders
@@ -26,11 +25,15 @@ from .lm.causal_lm import load_lm
 from .lm.network import Network
 from .models.layers import layer_groups
 from .models.loading import context_length, open_model
-from .runtime.display import notice
+from .models.vocabulary import Model
+from .runtime.messages import notice
 from .text.reader import frame_column
 from .tokens.tokenizers import locate, open_tokenizer
 from .train.factory import causal_lm_learner
 from .train.learner import CausalLMLearner
+
+# %% ../nbs/blurr.ipynb #abd9e051
+from fastcore.imports import noop  # noqa: F401
 
 _all_ = ["AutoModelForCausalLM", "noop"]
 
@@ -95,7 +98,7 @@ class BLURR:
             cache_dir,
         )
 
-# %% ../nbs/blurr.ipynb #8a47fb07
+# %% ../nbs/blurr.ipynb #cafc1909
 class CausalLMStrategy:
     def __init__(self, hf_tokenizer: Any, ignore_token_id: int = -100) -> None:
         self.hf_tokenizer, self.ignore_token_id = hf_tokenizer, ignore_token_id
@@ -118,7 +121,7 @@ class LMBatchTokenizeTransform:
         hf_arch: Any,
         hf_config: Any,
         hf_tokenizer: Any,
-        hf_model: Any,
+        hf_model: Model,
         include_labels: bool = True,
         ignore_token_id: int = -100,
         lm_strategy_cls: Any = CausalLMStrategy,
@@ -153,7 +156,7 @@ class HF_LMBeforeBatchTransform(LMBatchTokenizeTransform):
         hf_arch: Any,
         hf_config: Any,
         hf_tokenizer: Any,
-        hf_model: Any,
+        hf_model: Model,
         lm_strategy_cls: Any = CausalLMStrategy,
         max_length: int | None = None,
         padding: Any = True,
@@ -234,13 +237,13 @@ class HF_TextBlock(TextBlock):
 
 HF_CausalLMInput = CausalLMTextInput
 
-# %% ../nbs/blurr.ipynb #c929113e
+# %% ../nbs/blurr.ipynb #2d4d1558
 class BaseModelWrapper(Network):
     "Maps ids to logits."
 
     def __init__(
         self,
-        hf_model: Any,
+        hf_model: Model,
         output_hidden_states: bool = False,
         output_attentions: bool = False,
         hf_model_kwargs: Any = None,
@@ -288,7 +291,7 @@ HF_BaseModelCallback = BaseModelCallback
 class BlearnerForLM:
     "Makes a fastlm Learner."
 
-    def __new__(cls, dls: Any, hf_model: Any, **learner_kwargs: Any) -> Any:
+    def __new__(cls, dls: Any, hf_model: Model, **learner_kwargs: Any) -> Any:
         return causal_lm_learner(dls, hf_model, **learner_kwargs)
 
     @classmethod

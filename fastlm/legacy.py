@@ -10,23 +10,23 @@ import sys
 from importlib import import_module
 from types import ModuleType
 
-# %% ../nbs/legacy.ipynb #a3859a95
+# %% ../nbs/legacy.ipynb #f565eec2
 ALIASES = {
     "_checkpoint.CheckpointCallback": "train.checkpoint.CheckpointCallback",
     "_data.CausalLMDataLoaders": "data.dataloaders.CausalLMDataLoaders",
     "_decoding.ReadOptions": "text.decoding.ReadOptions",
     "_dropout.dropout": "kernels.dropout.dropout",
-    "_factory.split_layers": "train.factory.split_layers",
+    "_factory.split_layers": "train.learner.split_layers",
     "_gelu.Gelu": "kernels.gelu.Gelu",
     "_gru.GRUBody": "models.gru.GRUBody",
     "_gru.GRUConfig": "models.gru.GRUConfig",
     "_gru.GRUForCausalLM": "models.gru.GRUForCausalLM",
-    "_learner.CausalLMLearner": "train.learner.CausalLMLearner",
-    "_lm.CausalLM": "lm.causal_lm.CausalLM",
+    "_learner.CausalLMLearner": "upgrades.Learner1",
+    "_lm.CausalLM": "upgrades.CausalLM1",
     "_loader.TokenLoader": "data.loader.TokenLoader",
     "_loss.Sampler": "kernels.loss.Sampler",
-    "_metrics.SmoothLoss": "train.metrics.SmoothLoss",
-    "_metrics.TokenLoss": "train.metrics.TokenLoss",
+    "_metrics.SmoothLoss": "train.records.SmoothLoss",
+    "_metrics.TokenLoss": "train.objectives.TokenLoss",
     "_metrics.TokenMetric": "train.metrics.TokenMetric",
     "_network.Network": "lm.network.Network",
     "_optimizer.FusedAdamW": "train.optimizer.FusedAdamW",
@@ -36,7 +36,7 @@ ALIASES = {
     "_store.Store": "tokens.store.Store",
     "_stream.Origin": "tokens.stream.Origin",
     "_stream.Stream": "tokens.stream.Stream",
-    "_windows.Windows": "data.layouts.Windows",
+    "_windows.Windows": "upgrades.Windows1",
 }
 
 # %% ../nbs/legacy.ipynb #905f1e81

@@ -18,7 +18,7 @@ def scenarios(world):
 
     def count_exchanges(cb):
         if world > 1:
-            cb.learn._forward.register_comm_hook(
+            cb.current_fit.replicas.register_comm_hook(
                 None, lambda _, bucket: out["exchanges"].append(bucket.index()) or allreduce_hook(None, bucket)
             )
 

@@ -10,7 +10,7 @@ from fastai.text.all import Adam, Callback, CSVLogger, EarlyStoppingCallback, Sa
 from helpers import LINES, Fail, learner, loaders, same, weights
 
 from fastlm import CausalLMDataLoaders, CheckpointCallback, train_tokenizer
-from fastlm.runtime.display import FastlmWarning
+from fastlm.runtime.messages import FastlmWarning
 
 FITS = {
     "one_cycle": lambda learn: learn.fit_one_cycle(3, slice(1e-3, 1e-2)),

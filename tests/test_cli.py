@@ -7,7 +7,7 @@ from helpers import LINES, TEXT, learner, python, write
 
 import fastlm
 from fastlm.cli.main import main
-from fastlm.runtime.display import printable
+from fastlm.runtime.messages import printable
 
 
 @pytest.fixture

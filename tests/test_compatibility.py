@@ -122,10 +122,18 @@ def test_token_packs_are_used_as_they_are(stored_loaders):
     assert sorted(cache.rglob("*.pack")) == before
 
 
-KEPT_PATHS = {*ALIASES.values(), "saving.card.Provenance", "models.source.Source"} - {
-    "kernels.dropout.dropout",
-    "kernels.gelu.Gelu",
+KEPT_PATHS = {
+    *(path for path in ALIASES.values() if not path.startswith("upgrades")),
+    "data.layouts.Windows",
+    "lm.causal_lm.CausalLM",
+    "models.source.Source",
+    "saving.card.Provenance",
+    "train.learner.CausalLMLearner",
+    "train.objectives.NextToken",
+    "train.records.CardRecord",
+    "train.records.StepRecorder",
 }
+KEPT_PATHS -= {"kernels.dropout.dropout", "kernels.gelu.Gelu"}
 
 
 def exported_paths():

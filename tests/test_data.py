@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from fastlm import CausalLMBlock, CausalLMDataLoaders, ParentSplitter, train_tokenizer
 from fastlm.data.layouts import shuffled
-from fastlm.runtime.display import FastlmWarning
+from fastlm.runtime.messages import FastlmWarning
 
 
 def pairs(dl):

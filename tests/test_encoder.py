@@ -89,22 +89,22 @@ def test_parts_give_the_ids_of_the_whole(monkeypatch, kind, text):
 
 @pytest.mark.parametrize("kind", FAST)
 @given(hard_text)
-def test_the_fast_road_gives_the_same_ids(kind, text):
+def test_tiktoken_gives_the_same_ids(kind, text):
     encoder = encoder_of(kind)
     for piece in (text, *(text[at : at + 8] for at in range(len(text)))):
-        if encoder.twin.takes(piece):
-            assert encoder.twin.encode(piece).tolist() == encoder.backend.encode(piece).ids
+        if encoder.tiktoken.takes(piece):
+            assert encoder.tiktoken.encode(piece).tolist() == encoder.backend.encode(piece).ids
 
 
 @pytest.mark.parametrize(
     "kind, text", [("smollm", "a\x04"), ("smollm", "\U00040000"), ("pythia", "e\u0301"), ("qwen", "<b>")]
 )
-def test_the_fast_road_leaves_what_it_would_encode_differently(kind, text):
-    assert encoder_of(kind).twin.takes("é 12") and not encoder_of(kind).twin.takes(text)
+def test_tiktoken_leaves_what_it_would_encode_differently(kind, text):
+    assert encoder_of(kind).tiktoken.takes("é 12") and not encoder_of(kind).tiktoken.takes(text)
 
 
 @pytest.mark.parametrize("kind", FAST)
-def test_the_fast_road_agrees_across_unicode(kind):
+def test_tiktoken_agrees_across_unicode(kind):
     encoder, taken = encoder_of(kind), 0
     for code in [
         *range(0x2100),
@@ -113,13 +113,13 @@ def test_the_fast_road_agrees_across_unicode(kind):
         *range(0x33000, sys.maxunicode, 9973),
     ]:
         text = "a{0}'s 1{0}  {0}\n'{0}e".format(chr(code))
-        if encoder.twin.takes(text):
-            assert encoder.twin.encode(text).tolist() == encoder.backend.encode(text).ids, hex(code)
+        if encoder.tiktoken.takes(text):
+            assert encoder.tiktoken.encode(text).tolist() == encoder.backend.encode(text).ids, hex(code)
             taken += 1
     assert taken > (14_000 if kind in ("gpt2", "smollm") else 11_000)
 
 
-def test_the_fast_road_is_only_for_tokenizers_that_it_matches(tok):
+def test_tiktoken_is_only_for_tokenizers_that_it_matches(tok):
     assert fast_bpe(tok.backend_tokenizer) and not fast_bpe(tokenizer_of("prefix").backend_tokenizer)
     vocab = {symbol: i for i, symbol in enumerate([*pre_tokenizers.ByteLevel.alphabet(), "ab", "bc", "abc"])}
     tok.backend_tokenizer.model = models.BPE(vocab, [("a", "b"), ("b", "c"), ("a", "bc")])  # "abc" is never reached

@@ -56,7 +56,7 @@ def test_a_real_lack_of_memory_names_the_remedy_which_then_works(gpt2_tok):
 def test_what_a_gpu_stored_opens_without_one(tok):
     learn = learner(loaders(tok), precision="auto")
     learn.fit_steps(2)
-    assert learn._format in ("bf16", "fp16")
+    assert learn.number_format in ("bf16", "fp16")
     learn.export(), learn.save_pretrained("out")
     code = (
         "from fastai.learner import load_learner; from fastlm import load_lm\n"

@@ -26,7 +26,7 @@ from helpers import ARCHITECTURES, Fail, Gradients, learner, loaders, plain_loss
 from fastlm import CausalLMDataLoaders, SampleCallback, causal_lm_learner, clear_cache, train_tokenizer
 from fastlm.kernels.loss import Sampler
 from fastlm.models.layers import dropout_rates
-from fastlm.runtime.display import FastlmWarning
+from fastlm.runtime.messages import FastlmWarning
 
 
 @pytest.mark.parametrize("name", [*ARCHITECTURES, "gemma2", "mistral", "opt", "bloom"])
@@ -177,8 +177,8 @@ def test_options_that_leave_the_mathematics_alone(tok, options):
 
 def test_the_sampled_softmax_trains_and_validates_exactly(dls):
     learn = learner(dls, sampled_softmax=True)
-    assert learn._sampler.common.all()
-    learn._sampler, before = Sampler(torch.zeros(300), 10, 20), learn.validate()[0]
+    assert learn.objective.sampler.common.all()
+    learn.objective.sampler, before = Sampler(torch.zeros(300), 10, 20), learn.validate()[0]
     learn.fit(3)
     assert (
         learn.validate()[0] == pytest.approx(plain_loss(learn.lm.model.eval(), dls.valid)[0].item(), abs=1e-5)

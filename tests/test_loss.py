@@ -9,9 +9,9 @@ from torch.nn.functional import cross_entropy, linear
 from torch.profiler import ProfilerActivity, profile
 
 from fastlm.kernels.attention import ATTENTION
-from fastlm.kernels.loss import gpu_slope, head_loss, head_scores, logit_scores
+from fastlm.kernels.loss import gpu_logit_grads, head_loss, head_scores, logit_scores
 from fastlm.kernels.switching import faster_kernels
-from fastlm.train.step import Forward
+from fastlm.train.forward import Forward
 
 
 @pytest.fixture(params=["cpu", "gpu road on the cpu", pytest.param("cuda", marks=needs_gpu)])
@@ -110,19 +110,20 @@ def test_a_hook_on_a_tied_embedding_counts(tok, options):
     torch.testing.assert_close(seen.kept[0], {name: p.grad for name, p in model.named_parameters()})
 
 
-def test_the_compiled_slope_equals_the_plain_one():
+def test_the_compiled_gradient_equals_the_plain_one():
     logits, targets, factors = torch.randn(5, 64), torch.randint(64, (5, 1)), torch.rand(5, 1)
-    compiled = torch.compile(gpu_slope, backend="aot_eager", fullgraph=True)
-    torch.testing.assert_close(compiled(logits.clone(), targets, factors), gpu_slope(logits, targets, factors))
+    compiled = torch.compile(gpu_logit_grads, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(logits.clone(), targets, factors), gpu_logit_grads(logits, targets, factors))
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "neox"])
-def test_the_gpus_road_reads_no_value_back(tok, name, monkeypatch):
+def test_the_gpus_path_reads_no_value_back(tok, name, monkeypatch):
     monkeypatch.setattr("fastlm.kernels.loss._on_cpu", lambda _: False)
     learn = learner(loaders(tok, device="cpu"), name)
     batch = learn.dls.one_batch()
     with faster_kernels(learn.lm.model), profile(activities=[ProfilerActivity.CPU]) as profiled:
-        Forward(learn.model)(*batch).backward()
+        prediction = Forward(learn.model).predict(*batch, with_logits=False)
+        head_loss(prediction.hidden, prediction.weight, None, batch[1]).backward()
     called = {event.name for event in profiled.events()}
     assert "aten::mm" in called and not called & {"aten::item", "aten::nonzero"}
 
@@ -133,4 +134,4 @@ def test_the_attention_that_a_gpu_compiles_is_one_graph(tok, name):
     ids = learn.dls.one_batch()[0]
     plain = learn.model(ids)
     learn.lm.model.set_attn_implementation(ATTENTION)
-    torch.testing.assert_close(Forward(learn.model, compile={"backend": "eager", "fullgraph": True})(ids), plain)
+    torch.testing.assert_close(Forward(learn.model, compile={"backend": "eager", "fullgraph": True}).logits(ids), plain)

@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from fastai.text.all import Callback, MixedPrecision, SaveModelCallback
 from helpers import Gradients, learner, loaders, needs_gpu, same, weights
 
 from fastlm import CheckpointCallback, causal_lm_learner
+from fastlm.runtime.devices import CAPABILITIES, capabilities
 
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
@@ -57,13 +60,13 @@ def test_a_lasting_nan_stops_the_fit_and_overwrites_nothing(dls, tmp_path):
 
 
 def test_a_cpu_without_half_precision_says_so_once(tok, monkeypatch, capsys):
-    monkeypatch.setattr("fastlm.train.precision._cpu_has", lambda _: False)
+    monkeypatch.setitem(CAPABILITIES, "cpu", replace(capabilities(torch.device("cpu")), half_formats=()))
     for learn in (
         learner(loaders(tok, device="cpu")).to_fp16(),
         learner(loaders(tok, device="cpu"), cbs=MixedPrecision()),
     ):
         learn.fit(1), learn.fit(1)
-        assert learn._format == "fp32"
+        assert learn.number_format == "fp32"
     assert capsys.readouterr().err.count("runs in fp32") == 2
 
 

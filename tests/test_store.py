@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from fastlm import CausalLMDataLoaders, cache_size, clear_cache, train_tokenizer
-from fastlm.runtime.display import FastlmWarning
-from fastlm.tokens import store as _store
+from fastlm.runtime.messages import FastlmWarning
+from fastlm.tokens import building
 from fastlm.tokens.encoder import Encoder
 from fastlm.tokens.packs import PackWriter
+from fastlm.tokens.store import Store
 
 FILES = {"train/a.txt": "cat", "train/b.txt": TEXT, "valid/c.txt": "owl"}
 
@@ -100,7 +101,7 @@ def test_a_full_disk_is_named_and_leaves_nothing(tok, monkeypatch):
 
 
 def _build_and_die(tok):
-    _store._PACK_TOKENS, original = 1, PackWriter.write
+    building._PACK_TOKENS, original = 1, PackWriter.write
     PackWriter.write = lambda self, ids: os.kill(os.getpid(), signal.SIGKILL) if len(ids) > 9 else original(self, ids)
     build(tok)
 
@@ -126,10 +127,10 @@ def test_two_builders_share_the_work(tok):
 
 @given(st.lists(st.text("ab é\n", max_size=30), min_size=1, max_size=20), st.integers(1, 25))
 def test_the_stream_is_each_kept_document_and_one_eos(tok, monkeypatch, docs, max_len):
-    monkeypatch.setattr(_store, "_BATCH", 100)
+    monkeypatch.setattr(building, "_BATCH", 100)
     docs = ["a", *docs]
     kept = [ids for ids in map(tok.encode, docs) if 0 < len(ids) <= max_len]
-    stream = _store.Store(tok, max_len=max_len).stream(docs, "test")
+    stream = Store(tok, max_len=max_len).stream(docs, "test")
     assert stream.read(0, 9999).tolist() == [i for ids in kept for i in [*ids, 0]]
     assert sum(stream.origin.notes.values()) == len(docs) - len(kept)
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train', 'generate', 'evaluate', 'report', 'demo']
 
-# %% ../../nbs/cli/03_commands.ipynb #ca7f0086
+# %% ../../nbs/cli/03_commands.ipynb #e8a3693c
 import json
 import sys
 from argparse import Namespace
@@ -21,7 +21,8 @@ from ..data.dataloaders import CausalLMDataLoaders
 from ..lm.causal_lm import load_lm
 from ..models.gru import GRUConfig
 from ..models.loading import gpt2_config
-from ..runtime.display import is_main_process, notice, say
+from ..runtime.basics import is_main_process
+from ..runtime.messages import notice, say
 from ..runtime.writing import check_writable, unused_name
 from ..saving.folder import check_destination, holds_model
 from ..text.files import ParentSplitter, find_files, split_folder
@@ -74,14 +75,14 @@ def _check_out(args: Namespace) -> None:
             f"{args.out} already holds a model. Pass --overwrite to replace it, or name another --out."
         )
 
-# %% ../../nbs/cli/03_commands.ipynb #ad6784bf
+# %% ../../nbs/cli/03_commands.ipynb #33724401
 @contextmanager
 def _keeping_weights(learn: CausalLMLearner, args: Namespace, wanted: bool) -> Iterator[None]:
     "After Ctrl-C, save the weights so far where they cannot be taken for the finished model."
     try:
         yield
     except KeyboardInterrupt:
-        if wanted and learn._steps_done:
+        if wanted and vars(learn).get("train_iter"):
             out = args.out.resolve()
             folder = unused_name(out.with_name(f"{out.name}-interrupted"))
             try:
@@ -89,7 +90,7 @@ def _keeping_weights(learn: CausalLMLearner, args: Namespace, wanted: bool) -> I
             except OSError:
                 folder = unused_name(out / "interrupted")
             learn.save_pretrained(folder, args.adapter_only)
-            notice(f"Interrupted at step {learn._steps_done}. The weights so far are in {folder}.")
+            notice(f"Interrupted at step {learn.train_iter}. The weights so far are in {folder}.")
         raise
 
 

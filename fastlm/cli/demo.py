@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['demo_texts', 'run_demo']
 
-# %% ../../nbs/cli/02_demo.ipynb #15c558de
+# %% ../../nbs/cli/02_demo.ipynb #436e3e2c
 from pydoc_data.topics import topics
 
 from fastai.torch_core import set_seed
 
 from ..data.dataloaders import CausalLMDataLoaders
-from ..runtime.display import say
+from ..runtime.messages import say
 from ..train.factory import causal_lm_learner
 
 # %% ../../nbs/cli/02_demo.ipynb #08423180

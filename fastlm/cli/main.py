@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['make_parser', 'as_flags', 'main']
 
-# %% ../../nbs/cli/04_main.ipynb #9a5ed63f
+# %% ../../nbs/cli/04_main.ipynb #99b74faf
 import argparse
 import os
 import re
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import fastlm
-from ..runtime.display import say
+from ..runtime.messages import say
 
 # %% ../../nbs/cli/04_main.ipynb #f0d490bf
 def _count(text: str) -> int:

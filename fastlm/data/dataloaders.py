@@ -5,38 +5,64 @@
 # %% auto #0
 __all__ = ['CausalLMDataLoaders', 'CausalLMBlock']
 
-# %% ../../nbs/data/08_dataloaders.ipynb #96e84a4c
+# %% ../../nbs/data/08_dataloaders.ipynb #3ee05a0b
 import os
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
 from fastai.data.block import TransformBlock
 from fastai.data.core import DataLoaders
 
-from .loader import TokenLoader, best_device, check_keywords, make_store
+from .loader import TokenLoader, check_keywords, make_store
+from ..runtime.basics import Options
+from ..runtime.devices import best_device
+from ..runtime.messages import InputError, option, printable
 from ..text.files import Found, ParentSplitter, find_files, split_folder
-from ..text.reader import frame_column
-from ..tokens.stream import split_stream
-from ..tokens.tokenizers import load_tokenizer
+from ..text.reader import TextSource, frame_column
+from ..tokens.store import Store
+from ..tokens.stream import Stream, split_stream
+from ..tokens.tokenizers import TokenizerLike, load_tokenizer
 
-# %% ../../nbs/data/08_dataloaders.ipynb #ec4f744e
-_FLAGS = {
-    "true": True,
-    "1": True,
-    "1.0": True,
-    "yes": True,
-    "valid": True,
-    "false": False,
-    "0": False,
-    "0.0": False,
-    "no": False,
-    "train": False,
-}
+# %% ../../nbs/data/08_dataloaders.ipynb #c48aa077
+_FLAGS = dict.fromkeys(["true", "1", "1.0", "yes", "valid"], True)
+_FLAGS |= dict.fromkeys(["false", "0", "0.0", "no", "train"], False)
 
 
+def _validating_rows(column: pd.Series) -> np.ndarray:
+    flags = [_FLAGS.get(str(value).strip().lower()) for value in column]
+    if None in flags:
+        row = flags.index(None)
+        raise InputError(
+            f"valid_col {column.name!r} holds {column.iloc[row]!r} in row {row}. Use True and False, or 1 and 0."
+        )
+    return np.array(flags, bool)
+
+# %% ../../nbs/data/08_dataloaders.ipynb #3bd1747b
+@dataclass
+class _Splits:
+    train: TextSource | Found
+    valid: TextSource | Found | None = None
+    valid_pct: float = 0.1  # used if there is no `valid`
+    tail: bool = False  # whether that share is the end of `train`
+
+    def streams(self, store: Store, seed: int | None, may_cut: bool) -> tuple[Stream, Stream]:
+        if self.valid is not None:
+            return store.stream(self.train, "training split"), store.stream(self.valid, "validation split")
+        if not 0 <= self.valid_pct < 1:
+            raise InputError(
+                f"{option('valid_pct')} is the share of text that validates, from 0 to below 1, such as 0.1; "
+                f"not {self.valid_pct}."
+            )
+        train, valid = split_stream(store.stream(self.train, "corpus"), self.valid_pct, seed, may_cut, self.tail)
+        valid.origin = replace(valid.origin, notes=Counter(), skipped={})  # reported once, with training
+        return train, valid
+
+# %% ../../nbs/data/08_dataloaders.ipynb #6bfc39c6
 class CausalLMDataLoaders(DataLoaders):
     "Training and validation loaders for a causal language model."
 
@@ -44,96 +70,125 @@ class CausalLMDataLoaders(DataLoaders):
     def from_folder(
         cls,
         path: str | Path,
-        tokenizer: Any,
+        tokenizer: TokenizerLike,
         train: str | Iterable[str] = "train",
         valid: str | Iterable[str] = "valid",
         valid_pct: float | None = None,
         *,
         extensions: Iterable[str] = (),
-        **options: Any,
+        bs: int = 8,
+        seq_len: int | None = None,
+        by_line: bool = False,
+        seed: int | None = None,
+        **options: object,
     ) -> "CausalLMDataLoaders":
         "From the subfolders `train` and `valid`, or split by `valid_pct`. Files with `extensions` are text too."
+        options |= {"bs": bs, "seq_len": seq_len, "by_line": by_line, "seed": seed}
         found = find_files(path, extensions)
         train_files, valid_files = split_folder(path, found, ParentSplitter(train, valid), by_pct=valid_pct is not None)
         valid_source = None if valid_files is None else Found(valid_files)
-        return cls._build(
-            Found(train_files, found.skipped), valid_source, tokenizer, 0.1 if valid_pct is None else valid_pct, options
-        )
+        splits = _Splits(Found(train_files, found.skipped), valid_source, 0.1 if valid_pct is None else valid_pct)
+        return cls._of_text(splits, tokenizer, options)
 
     @classmethod
     def from_file(
-        cls, path: str | Path, tokenizer: Any, valid_pct: float = 0.1, **options: Any
+        cls,
+        path: str | Path,
+        tokenizer: TokenizerLike,
+        valid_pct: float = 0.1,
+        *,
+        bs: int = 8,
+        seq_len: int | None = None,
+        by_line: bool = False,
+        seed: int | None = None,
+        **options: object,
     ) -> "CausalLMDataLoaders":
         "From one file, whose last `valid_pct` validates."
+        options |= {"bs": bs, "seq_len": seq_len, "by_line": by_line, "seed": seed}
         file = os.path.abspath(os.path.expanduser(path))
         if os.path.isdir(file):
-            raise IsADirectoryError(f"{file} is a folder. Use from_folder for a folder.")
+            raise IsADirectoryError(printable(f"{file} is a folder. Use from_folder for a folder."))
         if not os.path.exists(file):
-            raise FileNotFoundError(f"There is no file {file}. Check the path.")
-        return cls._build(Found([file]), None, tokenizer, valid_pct, options, tail=True)
+            raise FileNotFoundError(printable(f"There is no file {file}. Check the path."))
+        return cls._of_text(_Splits(Found([file]), None, valid_pct, tail=True), tokenizer, options)
 
     @classmethod
     def from_df(
         cls,
-        df: Any,
-        tokenizer: Any,
+        df: pd.DataFrame,
+        tokenizer: TokenizerLike,
         text_col: str | int | None = None,
         valid_col: str | int | None = None,
         valid_pct: float = 0.1,
-        **options: Any,
+        *,
+        bs: int = 8,
+        seq_len: int | None = None,
+        by_line: bool = False,
+        seed: int | None = None,
+        **options: object,
     ) -> "CausalLMDataLoaders":
         "From a DataFrame, one row a document. Rows validate where `valid_col` is true, or a random `valid_pct` do."
+        options |= {"bs": bs, "seq_len": seq_len, "by_line": by_line, "seed": seed}
         if valid_col is None:
-            return cls._build(frame_column(df, text_col), None, tokenizer, valid_pct, options)
+            return cls._of_text(_Splits(frame_column(df, text_col), None, valid_pct), tokenizer, options)
         column = frame_column(df, valid_col, "valid_col")
-        flags = [_FLAGS.get(str(value).strip().lower()) for value in column]
-        if None in flags:
-            row = flags.index(None)
-            raise ValueError(
-                f"valid_col {column.name!r} holds {column.iloc[row]!r} in row {row}. Use True and False, or 1 and 0."
-            )
+        validates = _validating_rows(column)
         texts = frame_column(df if text_col is not None else df.drop(columns=column.name), text_col)
-        return cls._build(texts[[not flag for flag in flags]], texts[flags], tokenizer, valid_pct, options)
+        return cls._of_text(_Splits(texts[~validates], texts[validates]), tokenizer, options)
 
     @classmethod
     def from_texts(
-        cls, train: Any, tokenizer: Any, valid: Any = None, valid_pct: float = 0.1, **options: Any
+        cls,
+        train: TextSource,
+        tokenizer: TokenizerLike,
+        valid: TextSource | None = None,
+        valid_pct: float = 0.1,
+        *,
+        bs: int = 8,
+        seq_len: int | None = None,
+        by_line: bool = False,
+        seed: int | None = None,
+        **options: object,
     ) -> "CausalLMDataLoaders":
         "From lists, generators, functions that return one, or Hugging Face datasets. Each is read once."
-        return cls._build(train, valid, tokenizer, valid_pct, options)
+        options |= {"bs": bs, "seq_len": seq_len, "by_line": by_line, "seed": seed}
+        return cls._of_text(_Splits(train, valid, valid_pct), tokenizer, options)
+
+    @classmethod
+    def _of_text(cls, splits: _Splits, tokenizer: TokenizerLike, options: Options) -> "CausalLMDataLoaders":
+        val_bs = options.pop("val_bs", None)
+        return cls._build(splits, make_store(tokenizer, options), TokenLoader, val_bs, options)
 
     @classmethod
     def _build(
-        cls, train: Any, valid: Any, tokenizer: Any, valid_pct: float, options: dict[str, Any], tail: bool = False
+        cls, splits: _Splits, store: Store, kind: type[TokenLoader], val_bs: int | None, options: Options
     ) -> "CausalLMDataLoaders":
-        if valid is None and not 0 < valid_pct < 1:
-            raise ValueError(
-                f"valid_pct is the share of text that validates, above 0 and below 1, such as 0.1; not {valid_pct}."
-            )
-        val_bs = options.pop("val_bs", None)
-        store = make_store(tokenizer, options)
-        if valid is None:
-            first, second = split_stream(
-                store.stream(train, "corpus"), valid_pct, options.get("seed"), store.options.by_line, tail
-            )
-            second.origin = replace(second.origin, notes=Counter(), skipped={})  # reported once, with training
-        else:
-            first, second = store.stream(train, "training split"), store.stream(valid, "validation split")
-        loader = TokenLoader(first, store, **{"shuffle": True} | options)
-        loader.partner = loader.new(second, shuffle=False, bs=val_bs or loader.bs)
+        train, valid = splits.streams(store, options["seed"], kind.layout_type(store).splits_documents)
+        loader = kind(train, store, **{"shuffle": True} | options)
+        loader.validation = loader.new(valid, shuffle=False, bs=val_bs or loader.bs)
         # The path is where the Learner writes, so it is never the corpus.
-        return cls(loader, loader.partner, path=".", device=loader.device)
+        return cls(loader, loader.validation, path=".", device=loader.device)
 
-# %% ../../nbs/data/08_dataloaders.ipynb #367b94a0
+    def __repr__(self) -> str:
+        splits = "".join(f"\n  {name}: {loader!r}" for name, loader in zip(["train", "valid"], self.loaders))
+        return f"CausalLMDataLoaders(bs={self.bs}, seq_len={self.seq_len}, {len(self.tokenizer):,} token ids){splits}"
+
+# %% ../../nbs/data/08_dataloaders.ipynb #890731b7
 class CausalLMBlock(TransformBlock):
     "A block whose `Path` items are files to read and whose `str` items are texts."
 
-    def __init__(self, tokenizer: Any, seq_len: int | None = None, by_line: bool = False, **options: Any) -> None:
-        options |= {"seq_len": seq_len, "by_line": by_line}
+    def __init__(
+        self,
+        tokenizer: TokenizerLike,
+        seq_len: int | None = None,
+        by_line: bool = False,
+        *,
+        bs: int = 8,
+        seed: int | None = None,
+        **options: Any,
+    ) -> None:
+        options |= {"bs": bs, "seq_len": seq_len, "by_line": by_line, "seed": seed}
         check_keywords(options)
         self.tokenizer = load_tokenizer(tokenizer, options.pop("tokenizer_kwargs", None))
-        super().__init__(
-            dl_type=TokenLoader,
-            dls_kwargs={"dl_type": TokenLoader, "tokenizer": self.tokenizer, "bs": 8, "device": best_device()}
-            | options,
-        )
+        settings = {"dl_type": TokenLoader, "tokenizer": self.tokenizer, "device": best_device()}
+        super().__init__(dl_type=TokenLoader, dls_kwargs=settings | options)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ATTENTION', 'attention', 'implementation', 'no_padding']
 
-# %% ../../nbs/kernels/05_attention.ipynb #50ba58e4
+# %% ../../nbs/kernels/05_attention.ipynb #12606a2b
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
-from .dropout import Masks
+from .dropout import Context, Masks
+from ..models.vocabulary import Model
 
-# %% ../../nbs/kernels/05_attention.ipynb #6422f08f
+# %% ../../nbs/kernels/05_attention.ipynb #3c7ab972
 _BLOCK = 64
 
 
@@ -34,23 +35,23 @@ class _Attention(torch.autograd.Function):
     "Tensors are [rows × heads, tokens, width], and `q` is scaled already."
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, masks: Masks) -> Tensor:
+    def forward(ctx: Context, q: Tensor, k: Tensor, v: Tensor, masks: Masks) -> Tensor:
         ctx.save_for_backward(q, k, v)
         ctx.masks = masks
         blocks = [torch.bmm(weights.mul_(keep), v[:, : rows.stop]) for rows, weights, keep in _weights(q, k, masks)]
         return torch.cat(blocks, 1).mul_(masks.scale)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         q, k, v = ctx.saved_tensors
         grad, dq, dk, dv = grad * ctx.masks.scale, torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
         for rows, weights, keep in _weights(q, k, ctx.masks.again()):
             seen, kept = slice(rows.stop), keep.mul_(weights)
             dv[:, seen] += torch.bmm(kept.mT, grad[:, rows])
-            slope = torch.bmm(grad[:, rows], v[:, seen].mT).mul_(kept)
-            slope.addcmul_(weights, slope.sum(-1, keepdim=True), value=-1)  # through the softmax
-            dq[:, rows] = torch.bmm(slope, k[:, seen])
-            dk[:, seen] += torch.bmm(slope.mT, q[:, rows])
+            d_scores = torch.bmm(grad[:, rows], v[:, seen].mT).mul_(kept)
+            d_scores.addcmul_(weights, d_scores.sum(-1, keepdim=True), value=-1)  # through the softmax
+            dq[:, rows] = torch.bmm(d_scores, k[:, seen])
+            dk[:, seen] += torch.bmm(d_scores.mT, q[:, rows])
         return dq, dk, dv, None
 
 # %% ../../nbs/kernels/05_attention.ipynb #94d844d2
@@ -93,13 +94,13 @@ def attention(
 
 AttentionInterface.register(ATTENTION, attention)
 
-# %% ../../nbs/kernels/05_attention.ipynb #87a567e0
-def implementation(model: Any) -> str | None:
+# %% ../../nbs/kernels/05_attention.ipynb #c3481409
+def implementation(model: Model) -> str | None:
     "The name of `model`'s attention function, for which transformers has a public setter and no public getter."
     return getattr(model.config, "_attn_implementation", None)
 
 
-def no_padding(model: Any, ids: Tensor) -> Tensor | None:
+def no_padding(model: Model, ids: Tensor) -> Tensor | None:
     "The `attention_mask` with which `model` attends to all of `ids` soonest."
     return ids.new_ones((), dtype=torch.bool).expand(ids.shape) if implementation(model) == ATTENTION else None
 

@@ -5,23 +5,24 @@
 # %% auto #0
 __all__ = ['Gelu']
 
-# %% ../../nbs/kernels/06_gelu.ipynb #3dfebe10
+# %% ../../nbs/kernels/06_gelu.ipynb #87fc5e6c
 import math
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-# %% ../../nbs/kernels/06_gelu.ipynb #d2dbcd64
+from .dropout import Context
+
+# %% ../../nbs/kernels/06_gelu.ipynb #19a7ce1b
 _A = math.sqrt(8 / math.pi)
 _B, _BLOCK = 0.044715 * _A, 1 << 19
 
 
 class _Gelu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        out, slope = torch.empty_like(x), torch.empty_like(x) if ctx.needs_input_grad[0] else None
+    def forward(ctx: Context, x: Tensor) -> Tensor:
+        out, derivative = torch.empty_like(x), torch.empty_like(x) if ctx.needs_input_grad[0] else None
         a, one = x.new_tensor(_A), x.new_ones(())
         for start in range(0, x.numel(), _BLOCK):
             block = slice(start, start + _BLOCK)
@@ -30,14 +31,14 @@ class _Gelu(torch.autograd.Function):
             # tanh rounds to -1 before this; a sigmoid would go on to subnormal numbers, which slow some CPUs.
             gate = nn.functional.threshold(inner, -20, -math.inf, inplace=True).sigmoid_()
             torch.mul(xs, gate, out=ys)
-            if slope is not None:  # gate + (1 - gate) · y · (a + 3bx²)
-                torch.addcmul(a, xs, xs, value=3 * _B, out=slope.view(-1)[block]).mul_(ys).lerp_(one, gate)
-        ctx.save_for_backward(slope)
+            if derivative is not None:  # gate + (1 - gate) · y · (a + 3bx²)
+                torch.addcmul(a, xs, xs, value=3 * _B, out=derivative.view(-1)[block]).mul_(ys).lerp_(one, gate)
+        ctx.save_for_backward(derivative)
         return out
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: Context, grad: Tensor) -> Tensor:
         return grad * ctx.saved_tensors[0]
 
 # %% ../../nbs/kernels/06_gelu.ipynb #e2f46089

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['keeping_memory', 'faster_kernels']
 
-# %% ../../nbs/kernels/09_switching.ipynb #07fd511e
+# %% ../../nbs/kernels/09_switching.ipynb #51d82e87
 import ctypes
 import os
 import platform
@@ -13,7 +13,6 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
@@ -24,16 +23,16 @@ from .dropout import dropout
 from .gelu import Gelu
 from .loss import LARGE_BATCH
 from ..models.loading import quiet_transformers, unwrapped
+from ..models.vocabulary import Model
 
-# %% ../../nbs/kernels/09_switching.ipynb #c76f8009
+# %% ../../nbs/kernels/09_switching.ipynb #b7b2d7b8
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 _keepers = 0
 
 
 def _may_tune_malloc() -> bool:
-    tuned = any(re.match("MALLOC_(TRIM|MMAP|TOP)", name) for name in os.environ) or "malloc" in os.environ.get(
-        "GLIBC_TUNABLES", ""
-    ) + os.environ.get("LD_PRELOAD", "")
+    tuned = any(re.match("MALLOC_(TRIM|MMAP|TOP)", name) for name in os.environ)
+    tuned |= any("malloc" in os.environ.get(name, "") for name in ("GLIBC_TUNABLES", "LD_PRELOAD"))
     return not tuned and os.environ.get("FASTLM_KEEP_MEMORY") != "0" and platform.libc_ver()[0] == "glibc"
 
 
@@ -59,9 +58,9 @@ def keeping_memory(device: torch.device, tokens: int = 0) -> Iterator[None]:
             libc.mallopt(_TRIM_THRESHOLD, 128 * 1024)
             libc.malloc_trim(0)
 
-# %% ../../nbs/kernels/09_switching.ipynb #6e3a975d
+# %% ../../nbs/kernels/09_switching.ipynb #657c7b9b
 @contextmanager
-def faster_kernels(model: Any, compiled: bool = False) -> Iterator[None]:
+def faster_kernels(model: Model, compiled: bool = False) -> Iterator[None]:
     "Run `model` with our GELU and attention and, on the CPU, the cheaper dropout. A compiler needs less."
     base = unwrapped(model)
     on_cpu = base.device.type == "cpu"
@@ -89,6 +88,6 @@ def _put_back(parent: nn.Module, name: str, child: nn.Module) -> None:
     setattr(parent, name, child.train(parent.training))
 
 
-def _set_attention(model: Any, name: str) -> None:
+def _set_attention(model: Model, name: str) -> None:
     with quiet_transformers():
         model.set_attn_implementation(name)  # a model that cannot switch says so and stays as it is

@@ -5,25 +5,28 @@
 # %% auto #0
 __all__ = ['tied_head']
 
-# %% ../../nbs/kernels/07_tied.ipynb #db7de6bc
+# %% ../../nbs/kernels/07_tied.ipynb #0df88757
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/kernels/07_tied.ipynb #3638a8cb
+from .dropout import Context
+
+# %% ../../nbs/kernels/07_tied.ipynb #cb0c390c
 class _Fork(torch.autograd.Function):
     "One table under two names: the first gets a dense gradient of our own making, and the second a sparse one."
 
     @staticmethod
-    def forward(ctx: Any, table: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Context, table: Tensor) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
         return table.view_as(table), table.view_as(table)
 
     @staticmethod
-    def backward(ctx: Any, dense: Tensor, sparse: Tensor | None) -> Tensor:
+    def backward(ctx: Context, dense: Tensor | None, sparse: Tensor) -> Tensor:
+        if dense is None:  # a callback asked for the logits, which came from the head itself
+            return sparse.to_dense()
         return dense if sparse is None else dense.add_(sparse)
 
 # %% ../../nbs/kernels/07_tied.ipynb #cfc52f62

@@ -5,30 +5,31 @@
 # %% auto #0
 __all__ = ['perplexity_of', 'Evaluation', 'strided', 'window_length', 'evaluate']
 
-# %% ../../nbs/lm/04_evaluation.ipynb #ac7e86d5
+# %% ../../nbs/lm/04_evaluation.ipynb #f53268e1
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
-from ..data.layouts import IGNORE, Windows, check_fits
-from ..data.report import Fields
+from ..data.layouts import IGNORE, Batches, Lines, check_fits
 from ..kernels.switching import faster_kernels, keeping_memory
 from .network import Network
 from ..models.loading import context_length, evaluating
-from ..runtime.display import check_counts, progress
+from ..models.vocabulary import Model
+from ..runtime.basics import Fields, Options
+from ..runtime.display import progress
+from ..runtime.messages import check_counts
 from ..text.decoding import ReadOptions
 from ..text.files import Found
-from ..text.reader import MARKER, resolve
+from ..text.reader import MARKER, TextSource, resolve
 from ..tokens.store import Store
 from ..tokens.stream import Stream
+from ..tokens.tokenizers import Tokenizer
 
 # %% ../../nbs/lm/04_evaluation.ipynb #6d5733eb
 def perplexity_of(loss: float) -> float:
@@ -51,8 +52,10 @@ class Evaluation(Fields):
             f"{self.bits_per_byte:.4f} bits per byte, over {self.n_tokens:,} tokens"
         )
 
-# %% ../../nbs/lm/04_evaluation.ipynb #f788ae48
-def strided(read: Any, n_tokens: int, seq_len: int, stride: int, rows: int) -> Iterator[tuple[Tensor, Tensor, int]]:
+# %% ../../nbs/lm/04_evaluation.ipynb #86ad249f
+def strided(
+    read: Callable[[int, int], np.ndarray], n_tokens: int, seq_len: int, stride: int, rows: int
+) -> Iterator[tuple[Tensor, Tensor, int]]:
     "Batches of up to `rows` windows over `read(start, end)`: inputs, targets, and how many leading targets to skip."
 
     def batch(starts: range, skip: int) -> tuple[Tensor, Tensor, int]:
@@ -67,15 +70,17 @@ def strided(read: Any, n_tokens: int, seq_len: int, stride: int, rows: int) -> I
     if later:
         yield batch(later[-1:], overlap)  # the only one that can be short
 
-# %% ../../nbs/lm/04_evaluation.ipynb #43f849d4
-def window_length(model: Any, seq_len: int | None) -> int:
+# %% ../../nbs/lm/04_evaluation.ipynb #fc86a43d
+def window_length(model: Model, seq_len: int | None) -> int:
     "`seq_len` if the model can take it; by default its context, up to 1,024."
     context = context_length(model)
     check_fits(seq_len, context)
     return seq_len or min(context or 1024, 1024)
 
 
-def _score(network: Network, stream: Stream, n_tokens: int, batches: Any) -> Evaluation:
+def _score(
+    network: Network, stream: Stream, n_tokens: int, batches: Iterable[tuple[Tensor, Tensor, int]]
+) -> Evaluation:
     device, totals = network.hf.device, torch.zeros(3, dtype=torch.float64)
     with (
         evaluating(network),
@@ -92,9 +97,9 @@ def _score(network: Network, stream: Stream, n_tokens: int, batches: Any) -> Eva
     return Evaluation(nats / n, perplexity_of(nats / n), n_right / n, nats / math.log(2) / stream.n_bytes(), int(n))
 
 
-def _ends_with(source: str | Path, token: str) -> bool:
-    if isinstance(source, str):
-        return source.endswith(token)
+def _ends_with(source: object, token: str) -> bool:
+    if not isinstance(source, Path):
+        return str(source).endswith(token)
     with open(source.expanduser(), "rb") as file:
         file.seek(max(0, file.seek(0, 2) - len(token.encode())))
         return file.read() == token.encode()
@@ -102,11 +107,11 @@ def _ends_with(source: str | Path, token: str) -> bool:
 
 def evaluate(
     network: Network,
-    tokenizer: PreTrainedTokenizerBase,
-    source: Any,
+    tokenizer: Tokenizer,
+    source: TextSource,
     seq_len: int | None,
     stride: int | None,
-    options: dict[str, Any],
+    options: Options,
 ) -> Evaluation:
     check_counts(seq_len=seq_len, stride=stride)
     seq_len = window_length(network.hf, seq_len)
@@ -115,7 +120,7 @@ def evaluate(
             f"A stride of {stride} would skip tokens between windows of {seq_len}. Pass {seq_len} or less."
         )
     items, cache_dir = resolve(source, options.pop("extensions", ())), options.pop("cache_dir", None)
-    single = isinstance(source, str) or (isinstance(items, Found) and source.expanduser().is_file())
+    single = isinstance(source, str) or (isinstance(source, Path) and source.expanduser().is_file())
     literal = single and MARKER in tokenizer.get_added_vocab() and not options.get("by_line")
     reading = ReadOptions(**options, split_marker=not literal)
     rows = max(1, (1024 if network.hf.device.type == "cpu" else 8192) // seq_len)
@@ -125,13 +130,8 @@ def evaluate(
             items, "text to evaluate"
         )
         if reading.by_line:
-            lines = Windows(stream, seq_len, True, tokenizer.pad_token_id)
-            return _score(
-                network,
-                stream,
-                len(stream),
-                ((*lines.batch(lines.by_length[at : at + 16]), 0) for at in range(0, len(lines), 16)),
-            )
+            lines = Batches(Lines(stream, seq_len, tokenizer.pad_token_id), 16)
+            return _score(network, stream, len(stream), ((x, y, 0) for x, y in lines))
         end_was_added = single and len(stream.document_ends()) == 1 and not _ends_with(source, tokenizer.eos_token)
         n_tokens = len(stream) - end_was_added
         if n_tokens < 2:

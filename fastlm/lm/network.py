@@ -5,20 +5,18 @@
 # %% auto #0
 __all__ = ['has_plain_head', 'has_extra_loss', 'Network']
 
-# %% ../../nbs/lm/01_network.ipynb #2d89a148
-from typing import Any
-
+# %% ../../nbs/lm/01_network.ipynb #b15c0682
 import torch
 from torch import Tensor, nn
 
-from ..data.layouts import IGNORE
+from ..data.layouts import IGNORE, row_length
 from ..kernels.attention import no_padding
 from ..kernels.loss import head_scores, logit_scores
 from ..models.loading import evaluating, quiet_transformers, unwrapped
-from ..models.vocabulary import n_rows
+from ..models.vocabulary import Model, n_rows
 
-# %% ../../nbs/lm/01_network.ipynb #bcbb4ca9
-def has_plain_head(model: Any) -> bool:
+# %% ../../nbs/lm/01_network.ipynb #28b14a82
+def has_plain_head(model: Model) -> bool:
     "Whether the logits of `model` are exactly its linear head applied to its body's output."
     base = unwrapped(model)
     head, seen = base.get_output_embeddings(), list[Tensor]()
@@ -42,20 +40,20 @@ def has_plain_head(model: Any) -> bool:
     )
 
 
-def has_extra_loss(model: Any) -> bool:
+def has_extra_loss(model: Model) -> bool:
     "Whether the loss of `model` is more than cross-entropy, as where a router's balance is part of it."
     ids = torch.arange(1, 4, device=model.device)[None] % n_rows(unwrapped(model))
     with evaluating(model), quiet_transformers():
         out = model(input_ids=ids, labels=torch.full_like(ids, IGNORE), num_items_in_batch=1, use_cache=False)
     return getattr(out, "aux_loss", None) is not None or bool(out.loss is not None and out.loss > 0)
 
-
+# %% ../../nbs/lm/01_network.ipynb #0cc26a89
 class Network(nn.Module):
     "A Hugging Face causal model that maps ids to a plain tensor of logits."
 
     extra_loss = False
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Model) -> None:
         super().__init__()
         self.hf, self.plain_head = model, has_plain_head(model)
         self.extra_loss = has_extra_loss(model)
@@ -70,8 +68,8 @@ class Network(nn.Module):
 
     def with_extra_loss(self, ids: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         "The logits, and what the model adds to their cross-entropy: its own loss when no token is scored."
-        real = (targets != IGNORE).flip(1).cumsum(1).flip(1) > 0
-        real[:, 0] = True  # a row of filler would divide by zero
+        lengths = row_length(targets).clamp(min=1)  # a row of filler would divide by zero
+        real = torch.arange(ids.shape[1], device=ids.device) < lengths[:, None]
         labels = torch.full_like(ids, IGNORE)
         out = self.hf(input_ids=ids, attention_mask=real.long(), labels=labels, num_items_in_batch=1, use_cache=False)
         return out.logits, out.loss
@@ -82,9 +80,15 @@ class Network(nn.Module):
 
     def scores(self, x: Tensor, y: Tensor, k: int = 0, skip: int = 0) -> list[Tensor]:
         "`logit_scores`' four tensors, for each position after the first `skip`."
-        y = y[:, skip:]
         if self.plain_head:
-            flat = head_scores(self.hidden(x)[:, skip:].flatten(0, 1), self.head.weight, self.head.bias, y.flatten(), k)
+            return self.scores_from(self.hidden(x)[:, skip:], None, y[:, skip:], k)
+        return self.scores_from(None, self(x)[:, skip:], y[:, skip:], k)
+
+    def scores_from(self, hidden: Tensor | None, logits: Tensor | None, y: Tensor, k: int = 0) -> list[Tensor]:
+        "The same from `logits`, or else from `hidden` states."
+        if logits is not None:
+            flat = logit_scores(logits.flatten(0, -2), y.flatten(), k)
         else:
-            flat = logit_scores(self(x)[:, skip:].flatten(0, 1), y.flatten(), k)
+            assert hidden is not None
+            flat = head_scores(hidden.flatten(0, -2), self.head.weight, self.head.bias, y.flatten(), k)
         return [tensor.unflatten(0, y.shape) for tensor in flat]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Lora', 'has_adapters', 'add_adapters', 'has_adapter_layers', 'stays_tied', 'merged_weights', 'freeze_added_tokens']
 
-# %% ../../nbs/models/07_lora.ipynb #ce7e1a01
+# %% ../../nbs/models/07_lora.ipynb #3edebd20
 import copy
 import re
 from collections.abc import Iterator
@@ -15,11 +15,12 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from .loading import Model, unwrapped
+from .loading import unwrapped
 from .source import same_weights, source_of, weight_sample
-from .vocabulary import untrained_ids
-from ..runtime.display import check_counts, import_extra
+from .vocabulary import Model, untrained_ids
+from ..runtime.messages import check_counts, import_extra
 
+# %% ../../nbs/models/07_lora.ipynb #d8f1461d
 if TYPE_CHECKING:
     from peft import LoraConfig
 

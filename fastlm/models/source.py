@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Sample', 'weight_sample', 'same_weights', 'Source', 'source_of']
 
-# %% ../../nbs/models/05_source.ipynb #5f87b0ac
+# %% ../../nbs/models/05_source.ipynb #278519cd
 import os
 from dataclasses import dataclass, field
 
 import torch
 
-from .loading import Model, unwrapped
+from .loading import unwrapped
+from .vocabulary import Model
 
 # %% ../../nbs/models/05_source.ipynb #018d034c
 Sample = dict[str, tuple[float, list[float]]]  # for each matrix: its format's precision, and its first values

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['T', 'world_size', 'rank', 'join', 'summed', 'gathered', 'from_main', 'replicated']
 
-# %% ../../nbs/runtime/05_distributed.ipynb #17719c92
+# %% ../../nbs/runtime/05_distributed.ipynb #36aad84b
 import atexit
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,10 +14,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from transformers import PretrainedConfig
 
-from .display import is_main_process, launched
+from .basics import is_main_process, launched
 
-# %% ../../nbs/runtime/05_distributed.ipynb #785ed2d1
+# %% ../../nbs/runtime/05_distributed.ipynb #aac1fc2d
 T = TypeVar("T")
 
 
@@ -38,7 +39,7 @@ def join(device: torch.device) -> None:
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
-
+# %% ../../nbs/runtime/05_distributed.ipynb #eb0a5b50
 def summed(values: Tensor) -> Tensor:
     "The sum of `values` over all processes."
     if world_size() == 1:
@@ -71,8 +72,8 @@ def from_main(work: Callable[[], T]) -> T:
         raise outcome[1]
     return outcome[0]
 
-
-def replicated(module: nn.Module, config: Any) -> nn.Module:
+# %% ../../nbs/runtime/05_distributed.ipynb #2f0b0a63
+def replicated(module: nn.Module, config: PretrainedConfig) -> nn.Module:
     "`module`, with its gradients averaged over the processes."
     if world_size() == 1:
         return module

@@ -6,7 +6,7 @@
 __all__ = ['Figures', 'Blocks', 'Provenance', 'hub_name', 'card_blocks', 'new_card', 'updated_card', 'found_blocks',
            'found_provenance']
 
-# %% ../../nbs/saving/03_card.ipynb #ad4ee717
+# %% ../../nbs/saving/03_card.ipynb #2153afa2
 import os
 import re
 from dataclasses import asdict, dataclass, field
@@ -14,7 +14,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
-from ..runtime.display import printable
+from ..runtime.messages import printable
 
 # %% ../../nbs/saving/03_card.ipynb #27d99d13
 Figures = dict[str, str | float | None]

@@ -5,15 +5,17 @@
 # %% auto #0
 __all__ = ['is_adapter_folder', 'open_checkpoint', 'open_saved', 'load_adapters']
 
-# %% ../../nbs/saving/06_opening.ipynb #148ece54
+# %% ../../nbs/saving/06_opening.ipynb #36d93e5e
 import os
 from pathlib import Path
 
 from transformers import GenerationConfig
 
-from ..models.loading import Model, Options, open_model, quiet_transformers
+from ..models.loading import open_model, quiet_transformers
 from ..models.source import same_weights, source_of
-from ..runtime.display import import_extra
+from ..models.vocabulary import Model
+from ..runtime.basics import Options
+from ..runtime.messages import import_extra
 from .card import Provenance, hub_name
 from .folder import finish_save, read_record
 from .pretrained import saved_provenance

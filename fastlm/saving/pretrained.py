@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['saved_provenance', 'save_folder']
 
-# %% ../../nbs/saving/05_pretrained.ipynb #db305c71
+# %% ../../nbs/saving/05_pretrained.ipynb #abe4a64e
 import copy
 import json
 import os
@@ -15,9 +15,11 @@ from pathlib import Path
 import torch
 from transformers import GenerationConfig
 
-from ..models.loading import Model, quiet_transformers, setting, unwrapped
+from ..models.loading import quiet_transformers, unwrapped
 from ..models.lora import has_adapter_layers, has_adapters, merged_weights, stays_tied
 from ..models.source import source_of
+from ..models.vocabulary import Model
+from ..runtime.basics import setting
 from ..runtime.distributed import rank
 from .card import Blocks, Provenance, card_blocks, found_blocks, found_provenance, new_card, updated_card
 from .folder import CARD, Notes, read_record, saving_in

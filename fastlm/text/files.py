@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TEXT_KINDS', 'NEITHER', 'file_kind', 'Found', 'find_files', 'ParentSplitter', 'split_folder']
 
-# %% ../../nbs/text/01_files.ipynb #6af245dc
+# %% ../../nbs/text/01_files.ipynb #d9ba421f
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
 
-from ..runtime.display import notice, some, warn
+from ..runtime.messages import notice, some, warn
 
 # %% ../../nbs/text/01_files.ipynb #c0bf1e6c
 TEXT_KINDS = frozenset(["", "txt", "text", "md", "markdown", "jsonl", "ndjson", "json", "csv", "tsv", "parquet"])

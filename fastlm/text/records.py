@@ -6,7 +6,7 @@
 __all__ = ['SAMPLE_ROWS', 'NUMBER', 'MAX_NESTING', 'fold', 'choose_column', 'record_texts', 'json_lines', 'json_values',
            'parquet_records']
 
-# %% ../../nbs/text/06_records.ipynb #05b8845b
+# %% ../../nbs/text/06_records.ipynb #4d92069f
 import json
 import re
 from collections import Counter
@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate, chain, islice
 from typing import Any
 
-from ..runtime.display import import_extra, some
+from ..runtime.messages import import_extra, some
 from .decoding import MAX_RECORD, ReadOptions, lines_of, open_bytes, too_long
 
 # %% ../../nbs/text/06_records.ipynb #50bc0ae7

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PART', 'MAX_UNCUT', 'Cutter', 'Part', 'Encoder']
 
-# %% ../../nbs/tokens/05_encoder.ipynb #32ecf6c5
+# %% ../../nbs/tokens/05_encoder.ipynb #e6851b08
 import os
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,15 +14,14 @@ from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
-from tokenizers import Tokenizer
-from transformers import PreTrainedTokenizerBase
+from tokenizers import Tokenizer as Backend
 
+from ..runtime.messages import InputError
 from ..text.reader import Piece
 from .fast_bpe import FastBpe, byte_symbols, fast_bpe
-from .tokenizers import backend_of, encode, is_literal, is_plain_bpe
-from .words import WordMemo, word_memo
+from .tokenizers import Tokenizer, backend_of, encode, is_literal, is_plain_bpe
 
-# %% ../../nbs/tokens/05_encoder.ipynb #5f6de44b
+# %% ../../nbs/tokens/05_encoder.ipynb #34dcfad8
 def _kind(character: str) -> int:
     return 0 if character.isspace() else 1 if character.isalpha() else 2 if character.isnumeric() else 3
 
@@ -30,7 +29,7 @@ def _kind(character: str) -> int:
 class Cutter:
     "Finds places where `backend` encodes the two sides as it would the whole."
 
-    def __init__(self, backend: Tokenizer) -> None:
+    def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.margin = max([32, *(2 * len(token.content) for token in backend.get_added_tokens_decoder().values())])
 
@@ -72,9 +71,9 @@ class Cutter:
                     return start + at, lead, len(known)
         return None
 
-# %% ../../nbs/tokens/05_encoder.ipynb #f10c2e2c
+# %% ../../nbs/tokens/05_encoder.ipynb #1f4fb7b0
 PART = 32_000  # characters between cuts
-MAX_UNCUT = 16_000_000  # characters with no safe place among them
+MAX_UNCUT = 2_000_000  # characters with no safe place among them; about 250 MB to encode
 
 
 class Part(NamedTuple):
@@ -89,9 +88,9 @@ class Part(NamedTuple):
 class Encoder:
     "Cuts documents into parts and encodes many parts at once."
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer, self.seen = tokenizer, 0
-        self.stretch = 1  # parts and batches grow on the fast roads, where finding cuts would take much of the time
+        self.stretch = 1  # parts and batches grow with tiktoken, where finding cuts would take much of the time
         # Threads start on first use. They are kept, as each builds its own tiktoken.
         self.n_threads = min(os.cpu_count() or 1, 8)
         self._worker, self._pool = ThreadPoolExecutor(1), ThreadPoolExecutor(self.n_threads)
@@ -101,15 +100,15 @@ class Encoder:
         self._pool.shutdown()
 
     @cached_property
-    def backend(self) -> Tokenizer | None:
+    def backend(self) -> Backend | None:
         if (original := backend_of(self.tokenizer)) is None:
             return None
         # Settings of its own around the same model; a full copy takes a second for a large vocabulary.
-        backend, added = Tokenizer(original.model), original.get_added_tokens_decoder()
+        backend, added = Backend(original.model), original.get_added_tokens_decoder()
         backend.normalizer, backend.pre_tokenizer = original.normalizer, original.pre_tokenizer
         backend.add_tokens([added[i] for i in sorted(added)])
         if repr(sorted(backend.get_added_tokens_decoder().items())) != repr(sorted(added.items())):
-            backend = Tokenizer.from_str(original.to_str())
+            backend = Backend.from_str(original.to_str())
         backend.no_truncation()
         backend.no_padding()
         backend.post_processor, backend.encode_special_tokens = None, is_literal(self.tokenizer)
@@ -120,12 +119,8 @@ class Encoder:
         return Cutter(self.backend) if self.backend else None
 
     @cached_property
-    def twin(self) -> FastBpe | None:
+    def tiktoken(self) -> FastBpe | None:
         return fast_bpe(self.backend) if self.backend else None
-
-    @cached_property
-    def memo(self) -> WordMemo | None:
-        return word_memo(self.backend) if self.backend else None
 
     @cached_property
     def lost_bytes(self) -> bytes:
@@ -140,17 +135,17 @@ class Encoder:
 
     def parts(self, pieces: Iterable[Piece], source: str) -> Iterator[Part]:
         "`pieces` regrouped so that every cut is safe."
-        held, lead, lead_ids, look = "", "", 0, PART
+        limit = MAX_UNCUT if self.backend else 8 * MAX_UNCUT  # a tokenizer written in Python is never cut
+        held, lead, lead_ids = "", "", 0
+        look = PART  # where in `held` to try the next cut
         for text, ends in pieces:
             held += text
             start = 0
             while look + 2000 < len(held):
-                if look - start > MAX_UNCUT:
-                    raise ValueError(
+                if look - start > limit:
+                    raise InputError(
                         f"{source} has a stretch with no place where this tokenizer can be cut safely, longer than "
-                        "the limit "
-                        f"of {MAX_UNCUT:,} characters. Split it into documents, or use a tokenizer backed by the "
-                        "tokenizers library."
+                        f"the limit of {limit:,} characters. Split it into documents."
                     )
                 if cut := self.cutter and self.cutter.near(held, look):
                     yield Part(lead + held[start : cut[0]], False, len(lead), lead_ids)
@@ -173,20 +168,20 @@ class Encoder:
         if not texts or self.backend is None:
             return [np.array(encode(self.tokenizer, text), np.uint32) for text in texts]
         self.seen += sum(map(len, texts))
-        large = self.seen > 300_000  # preparing a fast road takes longer than a small corpus does
-        twin = self.twin if large else None
-        quick = [i for i, text in enumerate(texts) if twin.takes(text)] if twin else []
-        found: dict[int, np.ndarray] = {}
-        if twin and quick:
-            short = sum(map(len, texts)) < 500 * len(texts)  # such texts only fight for the GIL
-            n = 1 if short else 8 * self.n_threads
-            found.update(chain(*self._pool.map(lambda k: [(i, twin.encode(texts[i])) for i in quick[k::n]], range(n))))
+        found = self._by_tiktoken(texts) if self.seen > 300_000 else {}  # a small corpus is done before it is ready
         rest = [i for i in range(len(texts)) if i not in found]
-        memo = self.memo if large and rest and self.memo and self.memo.pays else None
-        self.stretch = 4 if twin or memo else 1
-        if memo:
-            found.update(zip(rest, memo.encode([texts[i] for i in rest])))
-        else:
-            encodings = self.backend.encode_batch_fast([texts[i] for i in rest], add_special_tokens=False)
-            found.update((i, np.array(encoding.ids, np.uint32)) for i, encoding in zip(rest, encodings))
+        encodings = self.backend.encode_batch_fast([texts[i] for i in rest], add_special_tokens=False)
+        found.update((i, np.array(encoding.ids, np.uint32)) for i, encoding in zip(rest, encodings))
         return [found[i][part.lead_ids :] for i, part in enumerate(parts)]
+
+    def _by_tiktoken(self, texts: list[str]) -> dict[int, np.ndarray]:
+        "The ids of those of `texts` that tiktoken takes, by position."
+        bpe = self.tiktoken
+        if bpe is None:
+            return {}
+        self.stretch = 4
+        taken = [i for i, text in enumerate(texts) if bpe.takes(text)]
+        short = sum(map(len, texts)) < 500 * len(texts)  # such texts only fight for the GIL
+        n_tasks = 1 if short else 8 * self.n_threads
+        tasks = self._pool.map(lambda k: [(i, bpe.encode(texts[i])) for i in taken[k::n_tasks]], range(n_tasks))
+        return dict(chain.from_iterable(tasks))

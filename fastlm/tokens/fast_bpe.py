@@ -5,27 +5,28 @@
 # %% auto #0
 __all__ = ['byte_symbols', 'FastBpe', 'fast_bpe']
 
-# %% ../../nbs/tokens/03_fast_bpe.ipynb #d41f1afc
+# %% ../../nbs/tokens/03_fast_bpe.ipynb #bad797bf
 import json
 import re
 import threading
 import unicodedata
-from typing import Any
 
 import numpy as np
 import tiktoken
-from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers
+from tokenizers import Regex, normalizers, pre_tokenizers
+from tokenizers import Tokenizer as Backend
 
-from .tokenizers import Steps, is_plain_bpe, steps_of
+from ..runtime.basics import Options
+from .tokenizers import Stages, is_plain_bpe, steps_of
 
-# %% ../../nbs/tokens/03_fast_bpe.ipynb #a29f8172
+# %% ../../nbs/tokens/03_fast_bpe.ipynb #f036664f
 _GPT2_WORDS = r"(?>'(?:[sdmt]|ll|ve|re)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+)|\s+(?!\S)|\s+"
 _SINGLE_DIGITS = r"(?>'(?:[sdmt]|ll|ve|re)| ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+)|\s+(?![^\s\p{N}])|\s+"
 _QWEN_START = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
 _SPACES = r"|\s+(?!\S)|\s+"
 
 
-def _pattern(splitters: Steps) -> str | None:
+def _pattern(splitters: Stages) -> str | None:
     "The pattern that splits as the pre-tokenizers `splitters` do."
     *first, last = splitters or [{}]
     if last.get("type") != "ByteLevel" or last["add_prefix_space"]:
@@ -37,7 +38,7 @@ def _pattern(splitters: Steps) -> str | None:
         return _SINGLE_DIGITS
     return None if first else _GPT2_WORDS
 
-# %% ../../nbs/tokens/03_fast_bpe.ipynb #8bdaaed8
+# %% ../../nbs/tokens/03_fast_bpe.ipynb #7b2b6959
 def byte_symbols() -> list[str]:
     "The character that stands for each byte in a byte-level vocabulary."
     visible = {*range(33, 127), *range(161, 173), *range(174, 256)}
@@ -45,7 +46,7 @@ def byte_symbols() -> list[str]:
     return [chr(byte if byte in visible else next(spare)) for byte in range(256)]
 
 
-def _ranks(backend: Tokenizer, model: dict[str, Any]) -> dict[bytes, int] | None:
+def _ranks(backend: Backend, model: Options) -> dict[bytes, int] | None:
     "The vocabulary as tiktoken takes it, or None if it would encode differently."
     if not is_plain_bpe(backend.model) or model["dropout"]:
         return None
@@ -57,11 +58,11 @@ def _ranks(backend: Tokenizer, model: dict[str, Any]) -> dict[bytes, int] | None
     to_bytes = {ord(symbol): byte for byte, symbol in enumerate(symbols)}
     return {token.translate(to_bytes).encode("latin-1"): vocab[token] for token in symbols + merged if token in vocab}
 
-# %% ../../nbs/tokens/03_fast_bpe.ipynb #6d26d0db
+# %% ../../nbs/tokens/03_fast_bpe.ipynb #1ba8e8e9
 class FastBpe:
     "Encodes the texts that it `takes` exactly as `backend` does."
 
-    def __init__(self, backend: Tokenizer, pattern: str, ranks: dict[bytes, int]) -> None:
+    def __init__(self, backend: Backend, pattern: str, ranks: dict[bytes, int]) -> None:
         self.pattern, self.ranks, self.mine = pattern, ranks, threading.local()
         self.nfc, self.digits = backend.normalizer is not None, pattern == _SINGLE_DIGITS
         self.lacking = {byte for byte in range(256) if bytes([byte]) not in ranks}
@@ -116,8 +117,8 @@ class FastBpe:
         return self.mine.encoding.encode_to_numpy(text, disallowed_special=())
 
 
-def fast_bpe(backend: Tokenizer) -> FastBpe | None:
-    "A faster twin of `backend`, if it has one."
+def fast_bpe(backend: Backend) -> FastBpe | None:
+    "tiktoken built from `backend`, if it gives the same ids."
     normalizing, splitters = steps_of(backend)
     if (pattern := _pattern(splitters)) is None or normalizing not in ([], [{"type": "NFC"}]):
         return None

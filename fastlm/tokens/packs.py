@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT', 'REVISION', 'OWN_NAME', 'DOCUMENT', 'ENTRY', 'PackWriter', 'DamagedPack', 'read_index', 'Pack']
 
-# %% ../../nbs/tokens/06_packs.ipynb #d61e1213
+# %% ../../nbs/tokens/06_packs.ipynb #5a1a5238
 import json
 import mmap
 import os
@@ -16,12 +16,15 @@ import tempfile
 import uuid
 import zlib
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 import numpy as np
 
-# %% ../../nbs/tokens/06_packs.ipynb #b2797127
+from ..runtime.basics import Options
+
+# %% ../../nbs/tokens/06_packs.ipynb #aad3a45f
 FORMAT = 1
 REVISION = 2  # of the rules by which text becomes documents; the layout is the same
 OWN_NAME = re.compile(r"[0-9a-f]{32}\.(pack|tmp)")
@@ -31,7 +34,7 @@ DOCUMENT = np.dtype([("end", "<i8"), ("bytes", "<i8")])
 ENTRY = np.dtype([("key", "S16"), ("origin", "S16"), ("start", "<i8"), ("end", "<i8"), ("crc", "<u4")])
 
 
-def _crc(file: Any, size: int) -> int:
+def _crc(file: IO[bytes], size: int) -> int:
     "The CRC of the first `size` bytes, by plain reads, which unlike a mapping leave nothing resident."
     file.seek(0)
     crc = 0
@@ -39,7 +42,7 @@ def _crc(file: Any, size: int) -> int:
         crc = zlib.crc32(file.read(min(1 << 20, size - start)), crc)
     return crc
 
-# %% ../../nbs/tokens/06_packs.ipynb #39f4255d
+# %% ../../nbs/tokens/06_packs.ipynb #e89d1190
 class PackWriter:
     "Writes one pack in `folder`."
 
@@ -50,7 +53,7 @@ class PackWriter:
         self.notes: dict[str, dict[str, int]] = {}
         self.size = self.document_start = self.entry_start = self.crc = self.document_crc = 0
 
-    def write(self, ids: Any) -> None:
+    def write(self, ids: Sequence[int] | np.ndarray) -> None:
         data = np.asarray(ids, self.dtype).tobytes()
         self.file.write(data)
         self.size, self.crc = self.size + len(ids), zlib.crc32(data, self.crc)
@@ -102,11 +105,11 @@ class PackWriter:
                 pass  # the disk is full, and nothing here is wanted
         self.path.unlink(missing_ok=True)
 
-# %% ../../nbs/tokens/06_packs.ipynb #8dd52f1b
+# %% ../../nbs/tokens/06_packs.ipynb #52152543
 class DamagedPack(OSError):
     "A pack is missing, or is not what was written."
 
-    def __init__(self, path: Any) -> None:
+    def __init__(self, path: Path) -> None:
         super().__init__(path)
 
     def __str__(self) -> str:
@@ -115,7 +118,7 @@ class DamagedPack(OSError):
         )
 
 
-def read_index(path: Path) -> tuple[dict[str, Any], np.ndarray]:
+def read_index(path: Path) -> tuple[Options, np.ndarray]:
     "The footer and the entries of a pack."
     try:
         with open(path, "rb") as file:
@@ -132,7 +135,7 @@ def read_index(path: Path) -> tuple[dict[str, Any], np.ndarray]:
         raise DamagedPack(path)
     return footer | {"body": body, "crc": body_crc}, np.frombuffer(index, ENTRY, footer["entries"])
 
-
+# %% ../../nbs/tokens/06_packs.ipynb #606154e5
 class Pack:
     "The `tokens` and `documents` of a pack file."
 
@@ -140,16 +143,14 @@ class Pack:
         self.path, footer = path, read_index(path)[0]
         self.body, self.crc, self.revision = footer["body"], footer["crc"], footer.get("revision", 1)
         with open(path, "rb") as file:
-            self.map, self.modified = (
-                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ),
-                os.fstat(file.fileno()).st_mtime_ns,
-            )
+            self.map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            self.modified = os.fstat(file.fileno()).st_mtime_ns
         self.tokens = np.frombuffer(self.map, footer["dtype"], footer["tokens"])
         self.documents = np.frombuffer(
             self.map, DOCUMENT, footer["documents"], self.body - footer["documents"] * DOCUMENT.itemsize
         )
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type, tuple[Path]]:
         return Pack, (self.path,)
 
     def verify(self) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Origin', 'Stream', 'split_stream']
 
-# %% ../../nbs/tokens/07_stream.ipynb #a2c89233
+# %% ../../nbs/tokens/07_stream.ipynb #d13e1a1e
 import hashlib
 from bisect import bisect_left, bisect_right
 from collections import Counter
@@ -14,9 +14,10 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ..runtime.messages import InputError, option
 from .packs import Pack
 
-# %% ../../nbs/tokens/07_stream.ipynb #0153df6e
+# %% ../../nbs/tokens/07_stream.ipynb #6f260ce1
 @dataclass
 class Origin:
     "What went into a stream, and what was left out."
@@ -53,7 +54,7 @@ class Stream:
 
     def read(self, start: int, end: int) -> np.ndarray:
         "The tokens from `start` up to `end`, as int64."
-        parts = [np.empty(0, np.int64)]
+        parts: list[np.ndarray] = [np.empty(0, np.int64)]
         for pack, first, last in self._locate(start, end):
             self.packs[pack].check()
             parts.append(self.packs[pack].tokens[first:last])
@@ -90,35 +91,44 @@ class Stream:
             total += (table["bytes"] * (np.diff(bounds.clip(first, last)) / np.diff(bounds))).sum()
         return round(total)
 
-# %% ../../nbs/tokens/07_stream.ipynb #dd60bc8d
+# %% ../../nbs/tokens/07_stream.ipynb #9b88c358
+def _choose_runs(
+    bounds: np.ndarray, valid_pct: float, seed: int | None, tail: bool, cut: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    "Runs of the documents between `bounds`, as rows of (start, end), and which of them validate."
+    n = len(bounds) - 1
+
+    def share_of(count: int) -> int:
+        return min(count - 1, max(1, round(count * valid_pct)))
+
+    if tail:
+        first_valid = n - share_of(n) if cut is None else np.abs(bounds[1:-1] - cut).argmin() + 1
+        bounds, chosen = bounds[[0, first_valid, n]], np.array([False, True])
+    else:
+        bounds = bounds[np.linspace(0, n, min(n, 4096) + 1).round().astype(int)]
+        chosen = np.zeros(len(bounds) - 1, bool)
+        chosen[np.random.default_rng(seed or 0).permutation(len(chosen))[: share_of(len(chosen))]] = True
+    return np.column_stack([bounds[:-1], bounds[1:]]), chosen
+
+
 def split_stream(
-    stream: Stream, valid_pct: float, seed: int | None, by_line: bool, tail: bool
+    stream: Stream, valid_pct: float, seed: int | None, may_cut: bool, tail: bool
 ) -> tuple[Stream, Stream]:
-    "Training and validation streams that share no token and are not empty."
+    "Training and validation streams that share no token. With `may_cut`, they may share a document."
+    if not valid_pct:
+        return stream, stream.take([])
     bounds, total = np.r_[0, stream.document_ends()], len(stream)
-    n, cut = len(bounds) - 1, total - max(2, round(total * valid_pct))
-    if n > 1:
-        if tail and not by_line:
-            bounds = bounds[[0, np.abs(bounds[1:-1] - cut).argmin() + 1, n]]
-        elif tail:
-            bounds = bounds[[0, n - min(n - 1, max(1, round(n * valid_pct))), n]]
-        else:
-            bounds = bounds[np.linspace(0, n, min(n, 4096) + 1).round().astype(int)]
-        runs = len(bounds) - 1
-        chosen = np.zeros(runs, bool)
-        chosen[
-            -1
-            if tail
-            else np.random.default_rng(seed or 0).permutation(runs)[: min(runs - 1, max(1, round(runs * valid_pct)))]
-        ] = True
-        share = np.diff(bounds)[chosen].sum() / total
-        if by_line or total < 1024 * n or valid_pct / 2 <= share <= valid_pct * 2:
-            spans = np.column_stack([bounds[:-1], bounds[1:]])
-            return stream.take(spans[~chosen].tolist()), stream.take(spans[chosen].tolist())
-    if by_line or total < 4:
-        found, needed = (f"{n} line", "2 lines") if by_line else (f"{total} tokens", "4 tokens")
-        raise ValueError(
-            f"The text is too short to split: found {found}, and training and validation need {needed}. Add text."
+    n_documents, cut = len(bounds) - 1, total - max(2, round(total * valid_pct))
+    if n_documents > 1:
+        runs, chosen = _choose_runs(bounds, valid_pct, seed, tail, cut if may_cut else None)
+        share = np.diff(runs[chosen]).sum() / total
+        if not may_cut or total < 1024 * n_documents or valid_pct / 2 <= share <= valid_pct * 2:
+            return stream.take(runs[~chosen].tolist()), stream.take(runs[chosen].tolist())
+    if not may_cut or total < 4:
+        found, needed = (f"{total} tokens", "4 tokens") if may_cut else ("1 line or record", "2")
+        raise InputError(
+            f"The text is too short to split: found {found}, and training and validation need {needed}. "
+            f"Add text, or pass {option('valid_pct', 0)}."
         )
     cut = max(2, cut)
     return stream.take([(0, cut)]), stream.take([(cut, total)])

@@ -5,14 +5,16 @@
 # %% auto #0
 __all__ = ['CheckpointCallback']
 
-# %% ../../nbs/train/16_checkpoint.ipynb #8a2fc4a3
+# %% ../../nbs/train/16_checkpoint.ipynb #4e5e9b9a
 import random
 import signal
 import tempfile
 import threading
 import zlib
 from pathlib import Path
+from types import FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -20,27 +22,21 @@ from fastai.callback.core import Callback, CancelFitException
 from fastai.callback.progress import CSVLogger
 from fastai.callback.schedule import ParamScheduler
 from fastai.callback.tracker import TrackerCallback
+from fastai.learner import Learner
 from fastcore.foundation import L
 
-from ..lm.generation import random_state, set_random_state
 from ..models.layers import layer_groups
-from ..runtime.display import check_counts, notice, warn
+from ..runtime.basics import Options
+from ..runtime.devices import random_state, set_random_state
 from ..runtime.distributed import from_main, gathered, rank, summed, world_size
+from ..runtime.messages import InputError, check_counts, notice, option, warn
 from ..runtime.writing import check_writable
 from ..saving.card import Provenance
-from fastlm.train.state import (
-    DamagedState,
-    differences,
-    identity,
-    load_optimizer,
-    plain,
-    read_state,
-    shape_differences,
-    write_state,
-)
+from ..saving.states import DamagedState, plain, read_state, write_state
+from .state import differences, identity, load_optimizer, match_added_tokens, shape_differences
 
-# %% ../../nbs/train/16_checkpoint.ipynb #0d4f05c7
-def _generators(device: torch.device) -> dict[str, Any]:
+# %% ../../nbs/train/16_checkpoint.ipynb #24eb71ad
+def _generators(device: torch.device) -> Options:
     return {
         "python": random.getstate(),
         "numpy": np.random.get_state(),
@@ -49,7 +45,7 @@ def _generators(device: torch.device) -> dict[str, Any]:
     }
 
 
-def _set_generators(state: dict[str, Any], device: torch.device) -> None:
+def _set_generators(state: Options, device: torch.device) -> None:
     random.setstate(state["python"])
     np.random.set_state(state["numpy"])
     if state["device"].shape == random_state(device).shape:
@@ -57,7 +53,7 @@ def _set_generators(state: dict[str, Any], device: torch.device) -> None:
     torch.set_rng_state(state["torch"])
 
 
-def _weights(learn: Any) -> dict[str, torch.Tensor]:
+def _weights(learn: Learner) -> dict[str, torch.Tensor]:
     model = learn.lm.model
     trained, stored = {id(p) for group in layer_groups(model) for p in group}, model.state_dict()
     return {name: p for name, p in model.named_parameters() if id(p) in trained} | {
@@ -65,7 +61,7 @@ def _weights(learn: Any) -> dict[str, torch.Tensor]:
     }
 
 
-def _identity(learn: Any) -> dict[str, Any]:
+def _identity(learn: Learner) -> Options:
     saved = _weights(learn)
     frozen = b"".join(
         p.detach().flatten()[:64].bfloat16().float().cpu().numpy().tobytes()
@@ -74,34 +70,34 @@ def _identity(learn: Any) -> dict[str, Any]:
     )
     return identity(learn.lm.model, learn.dls) | {"frozen base model": zlib.crc32(frozen)}
 
-
-def _schedule(learn: Any) -> dict[str, Any]:
+# %% ../../nbs/train/16_checkpoint.ipynb #f222d728
+def _schedule(learn: Learner) -> Options:
     "What decides the course of the fit that is about to start."
-    plan, train = learn._plan, learn.dls.train
+    fit, train = learn.current_fit, learn.dls.train
     curves = {name: curve for cb in learn.cbs if isinstance(cb, ParamScheduler) for name, curve in cb.scheds.items()}
     values = {name: [hyper.get(name, 0) for hyper in learn.opt.hypers] for name in ("lr", "wd")}
     values |= {name: [curve(at) for at in (0, 0.13, 0.37, 0.61, 0.87, 0.99)] for name, curve in curves.items()}
     summaries = {f"schedule of {name}": f"peak {np.max(v):.4g}, mean {np.mean(v):.6g}" for name, v in values.items()}
     return summaries | {
-        "schedule's steps": plan.total,
-        "schedule's steps an epoch": plan.per_epoch,
-        "rows a step (bs × accum_steps × processes)": plan.rows,
+        "schedule's steps": fit.total,
+        "schedule's steps an epoch": fit.per_epoch,
+        "rows a step (bs × accum_steps × processes)": fit.rows,
         "seq_len": train.seq_len,
         "seed": train.seed,
         "shuffle": train.shuffle,
         "optimizer": type(learn.opt).__name__,
         "grad_clip": learn.grad_clip,
         "trainable weights": sum(p.numel() for p in learn.model.parameters() if p.requires_grad),
-        "drop_mult": learn._drop_mult,
-        "sampled_softmax": learn._sampler is not None,
+        "drop_mult": learn.drop_mult,
+        "sampled_softmax": learn.objective.sampler is not None,
     }
 
-
-def _trackers(learn: Any) -> dict[str, Any]:
+# %% ../../nbs/train/16_checkpoint.ipynb #b79c60af
+def _trackers(learn: Learner) -> dict[str, TrackerCallback]:
     return {f"{type(cb).__name__} {cb.monitor}": cb for cb in learn.cbs if isinstance(cb, TrackerCallback)}
 
 
-def _history(learn: Any, rows: list[Any]) -> dict[str, Any]:
+def _history(learn: Learner, rows: list[list[object]]) -> Options:
     recorder = learn.recorder
     curves = {name: values for cb in learn.cbs if isinstance(cb, ParamScheduler) for name, values in cb.hps.items()}
     return {
@@ -115,13 +111,11 @@ def _history(learn: Any, rows: list[Any]) -> dict[str, Any]:
     }
 
 
-def _set_history(learn: Any, history: dict[str, Any]) -> None:
+def _set_history(learn: Learner, history: Options) -> None:
     recorder = learn.recorder
-    recorder.lrs, recorder.losses, recorder.iters = (
-        history["lrs"].tolist(),
-        list(history["losses"]),
-        list(history["iters"]),
-    )
+    recorder.lrs = history["lrs"].tolist()
+    recorder.losses = list(history["losses"])
+    recorder.iters = list(history["iters"])
     recorder.values = [L(row) for row in history["values"]]
     recorder.smooth_loss.count, recorder.smooth_loss.val = history["smooth"]
     if recorder.losses:
@@ -136,12 +130,38 @@ def _set_history(learn: Any, history: dict[str, Any]) -> None:
     for row in history["rows"]:
         (appending[0].old_logger if appending else learn.logger)(row)
 
-# %% ../../nbs/train/16_checkpoint.ipynb #a7650565
+# %% ../../nbs/train/16_checkpoint.ipynb #d074bbef
+@torch.no_grad()
+def _set_model(learn: Learner, state: Options) -> None:
+    for name, tensor in _weights(learn).items():
+        tensor.copy_(state["weights"][name])
+    learn.lm.provenance = Provenance.from_dict(state["facts"])
+    learn.objective.load_state_dict(state.get("objective", {}))
+
+
+def _set_progress(learn: Learner, saved: Options) -> None:
+    fit, train = learn.current_fit, learn.dls.train
+    train.order_seed, train.passes = saved["order"]
+    fit.done = saved["step"]
+    fit.grouping = saved.get("grouping", "alternating" if saved.get("balanced") else "unweighted")
+    fit.health.applied += 1  # in the run that saved
+    _set_history(learn, saved["history"])
+    for name, cb in _trackers(learn).items():
+        vars(cb).update(saved["trackers"].get(name, {}))
+
+
+def _set_optimizer(learn: Learner, state: Options) -> None:
+    load_optimizer(learn.opt, state["optimizer"], learn.dls.device)
+    if learn.scaler and state["scaler"]:
+        learn.scaler.load_state_dict(state["scaler"])
+    _set_generators(state["generators"][rank() % len(state["generators"])], learn.dls.device)
+
+# %% ../../nbs/train/16_checkpoint.ipynb #b247e1e0
 def _files(folder: Path) -> list[Path]:
     return sorted(folder.glob("checkpoint-" + "[0-9]" * 8 + ".safetensors"))
 
 
-def _newest(folder: Path) -> dict[str, Any] | None:
+def _newest(folder: Path) -> Options | None:
     damaged = []
     for path in reversed(_files(folder)):
         try:
@@ -154,7 +174,8 @@ def _newest(folder: Path) -> dict[str, Any] | None:
                 bad.replace(bad.with_suffix(".damaged"))
             return state
     if damaged:
-        raise ValueError(f"Every checkpoint in {folder} is damaged: {damaged[0][1]}. Pass resume=False to start over.")
+        remedy = f"Pass {option('resume', False)} to start over"
+        raise InputError(f"Every checkpoint in {folder} is damaged: {damaged[0][1]}. {remedy}.")
     return None
 
 
@@ -167,14 +188,17 @@ def _set_aside(folder: Path) -> None:
     notice(f"Starting over. The checkpoints that were in {folder} are now in {earlier.name}.")
 
 
-def _write(folder: Path, state: dict[str, Any], keep: int) -> None:
+def _write(folder: Path, state: Options, keep: int) -> None:
     files = _files(folder)
     path = folder / f"checkpoint-{int(files[-1].stem[-8:]) + 1 if files else 1:08}.safetensors"
     write_state(path, state)
     for old in [*files, path][:-keep]:
         old.unlink()
 
-# %% ../../nbs/train/16_checkpoint.ipynb #4b188def
+# %% ../../nbs/train/16_checkpoint.ipynb #e306df92
+_FINISHED = WeakKeyDictionary[Learner, dict[str, list[Options]]]()  # the fits of each learner, by folder
+
+
 class CheckpointCallback(Callback):
     "Save to `folder` every `every_steps` and at the end, keeping the last `keep`; with `resume`, go on from there."
 
@@ -188,19 +212,17 @@ class CheckpointCallback(Callback):
 
     def before_fit(self) -> None:
         learn = self.learn
-        if learn._plan is None or learn._searching or "gather_preds" in vars(learn):
+        if learn.current_fit is None or learn.searching:
             return  # not real training
         from_main(lambda: check_writable(self.folder))
-        runs = learn._finished_fits = vars(learn).get("_finished_fits", {})
+        runs = _FINISHED.setdefault(learn, {})
         if not self.resume and str(self.folder) not in runs:
             from_main(lambda: _set_aside(self.folder))
-        self._record: list[dict[str, Any]] = runs.setdefault(str(self.folder), [])
-        self._schedule, self._rows, self._signal, self._handlers = (
-            plain(_schedule(learn)),
-            list[Any](),
-            0,
-            dict[int, Any](),
-        )
+        self._record: list[Options] = runs.setdefault(str(self.folder), [])
+        self._schedule = plain(_schedule(learn))
+        self._rows: list[list[object]] = []
+        self._signal = 0
+        self._handlers: dict[int, Any] = {}
         self._validated = False
         if self.resume and (state := from_main(lambda: _newest(self.folder))):
             self._restore(state)
@@ -211,49 +233,39 @@ class CheckpointCallback(Callback):
                 number: signal.signal(number, self._on_signal) for number in (signal.SIGINT, signal.SIGTERM)
             }
 
-    def _restore(self, state: dict[str, Any]) -> None:
+    def _restore(self, state: Options) -> None:
         learn, index = self.learn, len(self._record)
         if index >= len(state["fits"]):
             return  # a further fit, after all that were saved
-        if learn.match_added_tokens(state["weights"]):
+        if match_added_tokens(learn, state["weights"]):
             self._schedule = plain(_schedule(learn))
-        fit, weights = state["fits"][index], _weights(learn)
+        saved, fit = state["fits"][index], learn.current_fit
         found = (
             differences(state["identity"], _identity(learn))
-            or shape_differences(state["weights"], weights)
-            or differences(fit["schedule"], self._schedule)
+            or shape_differences(state["weights"], _weights(learn))
+            or differences(saved["schedule"], self._schedule)
         )
         if found:
-            raise ValueError(
+            raise InputError(
                 f"Cannot resume from {self.folder}: the run differs in {'; '.join(found)}. "
-                "Restore that, or start a new run with another folder or resume=False."
+                f"Restore that, or start a new run with another folder or {option('resume', False)}."
             )
-        with torch.no_grad():
-            for name, tensor in weights.items():
-                tensor.copy_(state["weights"][name])
-        train, plan = learn.dls.train, learn._plan
-        train.order_seed, train.passes = fit["order"]
-        learn._steps_done, learn.lm.provenance = fit["step"], Provenance.from_dict(state["facts"])
-        learn._skips[2] = 1
-        _set_history(learn, fit["history"])
-        for name, cb in _trackers(learn).items():
-            vars(cb).update(fit["trackers"].get(name, {}))
+        _set_model(learn, state)
+        _set_progress(learn, saved)
         if index == len(state["fits"]) - 1:
-            load_optimizer(learn.opt, state["optimizer"], learn.dls.device)
-            if learn.scaler and state["scaler"]:
-                learn.scaler.load_state_dict(state["scaler"])
-            _set_generators(state["generators"][rank() % len(state["generators"])], learn.dls.device)
-        if fit["finished"]:
+            _set_optimizer(learn, state)
+        if saved["finished"]:
             notice(f"This fit had already finished, so its weights were restored from {self.folder}.")
-            self._record.append(fit)
+            self._record.append(saved)
             for cb in _trackers(learn).values():
                 cb.run = False  # or the best model of a later fit would be loaded
             raise CancelFitException
-        plan.first, plan.first_epoch, self._rows = fit["step"], fit["epoch"], fit["history"]["rows"]
-        learn.train_iter, plan.balanced = plan.first, fit.get("balanced", False)  # a fit ends in the order it began
-        notice(f"Resuming from {self.folder} at step {plan.first} of {plan.total}.")
+        fit.first, fit.first_epoch = saved["step"], saved["epoch"]
+        learn.train_iter = fit.first
+        self._rows = saved["history"]["rows"]
+        notice(f"Resuming from {self.folder} at step {fit.first} of {fit.total}.")
 
-    def _save(self, finished: bool = False, generators: Any = None) -> dict[str, Any]:
+    def _save(self, finished: bool = False, generators: Options | None = None) -> Options:
         learn, train = self.learn, self.learn.dls.train
         trackers = {
             name: {key: vars(cb)[key] for key in ("best", "wait", "new_best") if key in vars(cb)}
@@ -263,10 +275,10 @@ class CheckpointCallback(Callback):
             {
                 "schedule": self._schedule,
                 "finished": finished,
-                "step": learn._steps_done,
+                "step": learn.current_fit.done,
                 "epoch": learn.epoch + self._validated,
                 "order": [train.order_seed, train.passes],
-                "balanced": learn._plan.balanced,
+                "grouping": learn.current_fit.grouping,
                 "history": _history(learn, self._rows),
                 "trackers": trackers,
             }
@@ -277,14 +289,15 @@ class CheckpointCallback(Callback):
             "weights": _weights(learn),
             "optimizer": learn.opt.state_dict(),
             "facts": learn.lm.provenance.to_dict(),
+            "objective": learn.objective.state_dict(),
             "scaler": learn.scaler.state_dict() if learn.scaler else None,
             "generators": gathered(generators or _generators(learn.dls.device)),
         }
-        if not learn._skips[1] or finished:
+        if not learn.current_fit.health.bad_losses or finished:
             from_main(lambda: _write(self.folder, state, self.keep))
         return fit
 
-    def _on_signal(self, number: int, _: Any) -> None:
+    def _on_signal(self, number: int, _: FrameType | None) -> None:
         # A second Ctrl-C stops at once. Not under a launcher, which passes signals on, so that ranks get one twice.
         if self._signal == number == signal.SIGINT and world_size() == 1:
             self._stop()
@@ -300,7 +313,7 @@ class CheckpointCallback(Callback):
         elif world_size() > 1 or not self._signal:
             return
         self._save()
-        notice(f"Saved a checkpoint at step {self.learn._steps_done} in {self.folder}. Run again to go on.")
+        notice(f"Saved a checkpoint at step {self.learn.current_fit.done} in {self.folder}. Run again to go on.")
         self._stop()
 
     def _release(self) -> None:
@@ -316,7 +329,7 @@ class CheckpointCallback(Callback):
         if not self._active:
             return
         if self.training:
-            self.learn._steps_done = self.train_iter  # also where a callback cancelled the step
+            self.learn.current_fit.done = self.train_iter  # also where a callback cancelled the step
         if self.training or world_size() == 1:
             self._save_if_signalled()
         if not self.training:
@@ -347,6 +360,11 @@ class CheckpointCallback(Callback):
             return
         self._release()
         learn, (step, generators) = self.learn, self._at_step or (None, None)
-        if isinstance(error, KeyboardInterrupt) and world_size() == 1 and not learn._updating and learn._steps_done:
+        if (
+            isinstance(error, KeyboardInterrupt)
+            and world_size() == 1
+            and not learn.current_fit.updating
+            and learn.current_fit.done
+        ):
             self._validated = len(self.recorder.values) > self.epoch
-            self._save(generators=generators if step == learn._steps_done else None)
+            self._save(generators=generators if step == learn.current_fit.done else None)

@@ -5,28 +5,28 @@
 # %% auto #0
 __all__ = ['SampleCallback']
 
-# %% ../../nbs/train/17_samples.ipynb #5c7284d9
+# %% ../../nbs/train/17_samples.ipynb #ca3c169f
 from collections.abc import Sequence
-from typing import Any
 
 from fastai.callback.core import Callback
 
-from ..runtime.display import check_counts, is_main_process, say
+from ..runtime.basics import is_main_process
+from ..runtime.messages import check_counts, say
 
-# %% ../../nbs/train/17_samples.ipynb #71ff7146
+# %% ../../nbs/train/17_samples.ipynb #dd08ab2c
 class SampleCallback(Callback):
     "Print a continuation of each of `prompts` every `every_steps` steps. `options` go to `generate`."
 
     order, run_valid = 90, False
 
-    def __init__(self, prompts: str | Sequence[str], every_steps: int = 100, **options: Any) -> None:
+    def __init__(self, prompts: str | Sequence[str], every_steps: int = 100, **options: object) -> None:
         check_counts(every_steps=every_steps)
         self.prompts, self.every_steps = [prompts] if isinstance(prompts, str) else list(prompts), every_steps
         self.options = {"max_new_tokens": 50} | options | {"seed": options.get("seed") or 0}
         self.samples: list[tuple[int, list[str]]] = []
 
     def after_batch(self) -> None:
-        if self.train_iter % self.every_steps or self.learn._searching or not is_main_process():
+        if self.train_iter % self.every_steps or self.searching or not is_main_process():
             return
         texts = self.learn.generate(self.prompts, **self.options)
         self.samples.append((self.train_iter, texts))
