@@ -20,7 +20,7 @@ _HOMES = {
     "CheckpointCallback": "train.checkpoint",
     "Evaluation": "lm.evaluation",
     "GRUConfig": "models.gru",
-    "ParentSplitter": "text.files",
+    "ParentSplitter": "text.splits",
     "Report": "data.report",
     "SampleCallback": "train.samples",
     "Score": "lm.scores",
@@ -43,7 +43,7 @@ if _TYPE_CHECKING:
     from .lm.scores import Score as Score
     from .models.gru import GRUConfig as GRUConfig
     from .models.loading import gpt2_config as gpt2_config
-    from .text.files import ParentSplitter as ParentSplitter
+    from .text.splits import ParentSplitter as ParentSplitter
     from .tokens.cache import cache_size as cache_size
     from .tokens.cache import clear_cache as clear_cache
     from .tokens.training import train_tokenizer as train_tokenizer

@@ -8,27 +8,36 @@ __all__ = ['HF_CausalLMInput', 'HF_BaseModelWrapper', 'HF_BaseModelCallback', 'g
            'HF_TextBlock', 'BaseModelWrapper', 'BaseModelCallback', 'blurr_splitter', 'blurr_generate', 'BlearnerForLM',
            'AutoModelForCausalLM', 'noop']
 
-# %% ../nbs/blurr.ipynb #0968e50b
+# %% ../nbs/blurr.ipynb #81afe2ad
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from fastai.callback.core import Callback
+from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from fastai.text.data import LMDataLoader
 from fastai.torch_core import TensorBase
-from transformers import AutoModelForCausalLM
+from torch import nn
+from transformers import AutoModelForCausalLM, PretrainedConfig
 
-from .data.dataloaders import CausalLMBlock, CausalLMDataLoaders
+from .data.dataloaders import FLAGS, CausalLMBlock, CausalLMDataLoaders
 from .data.loader import TokenLoader
 from .lm.causal_lm import load_lm
 from .lm.network import Network
 from .models.layers import layer_groups
 from .models.loading import context_length, open_model
 from .models.vocabulary import Model
+from .runtime.basics import Options
 from .runtime.messages import notice
-from .text.reader import frame_column
-from .tokens.tokenizers import locate, open_tokenizer
+from .text.decoding import ReadOptions
+from .text.files import one_file
+from .text.reader import RECORD_READERS, kind_of
+from .text.shapes import fold
+from .text.spreadsheets import table_records
+from .tokens.tokenizers import Tokenizer, locate, open_tokenizer
 from .train.factory import causal_lm_learner
 from .train.learner import CausalLMLearner
 
@@ -37,7 +46,7 @@ from fastcore.imports import noop  # noqa: F401
 
 _all_ = ["AutoModelForCausalLM", "noop"]
 
-# %% ../nbs/blurr.ipynb #c2cff70a
+# %% ../nbs/blurr.ipynb #0072dad0
 def _masked(name: str) -> ValueError:
     return ValueError(
         f"{name} is not for causal language models, and fastlm trains only those. Use CausalLMStrategy and "
@@ -46,15 +55,15 @@ def _masked(name: str) -> ValueError:
 
 
 def get_hf_objects(
-    pretrained_model_name_or_path: Any,
-    model_cls: Any = AutoModelForCausalLM,
-    config: Any = None,
-    tokenizer_cls: Any = None,
-    config_kwargs: Any = None,
-    tokenizer_kwargs: Any = None,
-    model_kwargs: Any = None,
-    cache_dir: Any = None,
-) -> tuple[str, Any, Any, Any]:
+    pretrained_model_name_or_path: str | Path,
+    model_cls: type | None = AutoModelForCausalLM,
+    config: PretrainedConfig | None = None,
+    tokenizer_cls: type[Tokenizer] | None = None,
+    config_kwargs: Options | None = None,
+    tokenizer_kwargs: Options | None = None,
+    model_kwargs: Options | None = None,
+    cache_dir: str | Path | None = None,
+) -> tuple[str, PretrainedConfig, Tokenizer, Model]:
     "The architecture's name, the config, the tokenizer and the model."
     if model_cls and not model_cls.__name__.endswith(("CausalLM", "LMHeadModel", "WithLMHead")):
         raise _masked(model_cls.__name__)
@@ -73,16 +82,16 @@ class BLURR:
 
     @staticmethod
     def get_hf_objects(
-        pretrained_model_name_or_path: Any,
-        task: Any = None,
-        config: Any = None,
-        tokenizer_cls: Any = None,
-        model_cls: Any = None,
-        config_kwargs: Any = None,
-        tokenizer_kwargs: Any = None,
-        model_kwargs: Any = None,
-        cache_dir: Any = None,
-    ) -> tuple[str, Any, Any, Any]:
+        pretrained_model_name_or_path: str | Path,
+        task: object = None,
+        config: PretrainedConfig | None = None,
+        tokenizer_cls: type[Tokenizer] | None = None,
+        model_cls: type | None = None,
+        config_kwargs: Options | None = None,
+        tokenizer_kwargs: Options | None = None,
+        model_kwargs: Options | None = None,
+        cache_dir: str | Path | None = None,
+    ) -> tuple[str, PretrainedConfig, Tokenizer, Model]:
         if isinstance(task, type):
             model_cls = task  # later releases took the class in this place
         elif task is not None and "causal" not in str(task).lower():
@@ -98,16 +107,16 @@ class BLURR:
             cache_dir,
         )
 
-# %% ../nbs/blurr.ipynb #cafc1909
+# %% ../nbs/blurr.ipynb #255d1192
 class CausalLMStrategy:
-    def __init__(self, hf_tokenizer: Any, ignore_token_id: int = -100) -> None:
+    def __init__(self, hf_tokenizer: Tokenizer, ignore_token_id: int = -100) -> None:
         self.hf_tokenizer, self.ignore_token_id = hf_tokenizer, ignore_token_id
 
 
 class BertMLMStrategy:
     "Here only so that it is refused by name, and not by an ImportError."
 
-    def __init__(self, *_: Any, **__: Any) -> None:
+    def __init__(self, *_: object, **__: object) -> None:
         raise _masked("BertMLMStrategy")
 
 
@@ -118,20 +127,20 @@ class CausalLMTextInput(TensorBase):
 class LMBatchTokenizeTransform:
     def __init__(
         self,
-        hf_arch: Any,
-        hf_config: Any,
-        hf_tokenizer: Any,
+        hf_arch: str | None,
+        hf_config: PretrainedConfig,
+        hf_tokenizer: Tokenizer,
         hf_model: Model,
         include_labels: bool = True,
         ignore_token_id: int = -100,
-        lm_strategy_cls: Any = CausalLMStrategy,
+        lm_strategy_cls: type = CausalLMStrategy,
         max_length: int | None = None,
-        padding: Any = True,
-        truncation: Any = True,
+        padding: bool | str = True,
+        truncation: bool | str = True,
         is_split_into_words: bool = False,
-        tok_kwargs: Any = None,
-        text_gen_kwargs: Any = None,
-        **_: Any,
+        tok_kwargs: Options | None = None,
+        text_gen_kwargs: Options | None = None,
+        **_: object,
     ) -> None:
         if not issubclass(lm_strategy_cls, CausalLMStrategy):
             raise _masked(lm_strategy_cls.__name__)
@@ -141,31 +150,27 @@ class LMBatchTokenizeTransform:
             raise ValueError("is_split_into_words is not supported. Join the words into texts.")
         if tok_kwargs:
             notice(f"tok_kwargs are not used ({', '.join(tok_kwargs)}): texts are tokenized whole.")
-        self.hf_arch, self.hf_config, self.hf_tokenizer, self.hf_model, self.max_length = (
-            hf_arch,
-            hf_config,
-            hf_tokenizer,
-            hf_model,
-            max_length,
-        )
+        self.hf_arch, self.hf_config = hf_arch, hf_config
+        self.hf_tokenizer, self.hf_model = hf_tokenizer, hf_model
+        self.max_length = max_length
 
 
 class HF_LMBeforeBatchTransform(LMBatchTokenizeTransform):
     def __init__(
         self,
-        hf_arch: Any,
-        hf_config: Any,
-        hf_tokenizer: Any,
+        hf_arch: str | None,
+        hf_config: PretrainedConfig,
+        hf_tokenizer: Tokenizer,
         hf_model: Model,
-        lm_strategy_cls: Any = CausalLMStrategy,
+        lm_strategy_cls: type = CausalLMStrategy,
         max_length: int | None = None,
-        padding: Any = True,
-        truncation: Any = True,
+        padding: bool | str = True,
+        truncation: bool | str = True,
         is_split_into_words: bool = False,
         ignore_token_id: int = -100,
-        tok_kwargs: Any = None,
-        text_gen_kwargs: Any = None,
-        **_: Any,
+        tok_kwargs: Options | None = None,
+        text_gen_kwargs: Options | None = None,
+        **_: object,
     ) -> None:
         super().__init__(
             hf_arch,
@@ -190,16 +195,16 @@ class _Loader(TokenLoader, LMDataLoader):
 class TextBlock(CausalLMBlock):
     def __init__(
         self,
-        hf_arch: Any = None,
-        hf_config: Any = None,
-        hf_tokenizer: Any = None,
-        hf_model: Any = None,
+        hf_arch: str | None = None,
+        hf_config: PretrainedConfig | None = None,
+        hf_tokenizer: Tokenizer | None = None,
+        hf_model: Model | None = None,
         include_labels: bool = True,
         ignore_token_id: int = -100,
-        batch_tokenize_tfm: Any = None,
-        batch_decode_tfm: Any = None,
+        batch_tokenize_tfm: LMBatchTokenizeTransform | None = None,
+        batch_decode_tfm: object = None,
         max_length: int | None = None,
-        *_: Any,
+        *_: object,
         **options: Any,
     ) -> None:
         if batch_tokenize_tfm is None and hf_tokenizer is None:
@@ -214,14 +219,14 @@ class TextBlock(CausalLMBlock):
 class HF_TextBlock(TextBlock):
     def __init__(
         self,
-        hf_arch: Any = None,
-        hf_config: Any = None,
-        hf_tokenizer: Any = None,
-        hf_model: Any = None,
-        before_batch_tfm: Any = None,
-        after_batch_tfm: Any = None,
+        hf_arch: str | None = None,
+        hf_config: PretrainedConfig | None = None,
+        hf_tokenizer: Tokenizer | None = None,
+        hf_model: Model | None = None,
+        before_batch_tfm: LMBatchTokenizeTransform | None = None,
+        after_batch_tfm: object = None,
         max_length: int | None = None,
-        *_: Any,
+        *_: object,
         **options: Any,
     ) -> None:
         super().__init__(
@@ -237,7 +242,7 @@ class HF_TextBlock(TextBlock):
 
 HF_CausalLMInput = CausalLMTextInput
 
-# %% ../nbs/blurr.ipynb #2d4d1558
+# %% ../nbs/blurr.ipynb #c879270f
 class BaseModelWrapper(Network):
     "Maps ids to logits."
 
@@ -246,7 +251,7 @@ class BaseModelWrapper(Network):
         hf_model: Model,
         output_hidden_states: bool = False,
         output_attentions: bool = False,
-        hf_model_kwargs: Any = None,
+        hf_model_kwargs: Options | None = None,
     ) -> None:
         if output_hidden_states or output_attentions or hf_model_kwargs:
             raise ValueError(
@@ -271,12 +276,14 @@ class BaseModelCallback(Callback):
             dl.fit_context(context_length(self.model.hf))
 
 
-def blurr_splitter(m: Any) -> list[list[Any]]:
+def blurr_splitter(m: nn.Module) -> list[list[nn.Parameter]]:
     "fastlm's layer groups."
     return layer_groups(m.hf if isinstance(m, Network) else m)
 
 
-def blurr_generate(self: Any, items: Any, key: str = "generated_texts", **options: Any) -> list[dict[str, Any]]:
+def blurr_generate(
+    self: Learner, items: str | Iterable[str], key: str = "generated_texts", **options: Any
+) -> list[dict[str, Any]]:
     "One dictionary a prompt. As in transformers, it is greedy and 20 tokens long unless `options` say otherwise."
     lm = self.lm if isinstance(self, CausalLMLearner) else load_lm(self.model.hf, self.dls.tokenizer)
     defaults: dict[str, Any] = {"max_new_tokens": 20, "do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0}
@@ -288,37 +295,46 @@ HF_BaseModelWrapper = BaseModelWrapper
 HF_BaseModelCallback = BaseModelCallback
 
 
+def _rows(data: Iterable[object] | str | Path, text_attr: str) -> list[object]:
+    if not isinstance(data, str | Path):
+        return list(data)
+    (path,), options = one_file(data).files, ReadOptions(text_col=text_attr)
+    reader = RECORD_READERS.get(kind_of(path, options), table_records)
+    rows = [row for _, row in reader(path, options, Counter()) if isinstance(row, dict)]
+    for row in rows:  # fastai's ColSplitter would take the text "False" for true
+        if "is_valid" in row:
+            row["is_valid"] = FLAGS.get(fold(row["is_valid"]), row["is_valid"])
+    return list(rows)
+
+
 class BlearnerForLM:
     "Makes a fastlm Learner."
 
-    def __new__(cls, dls: Any, hf_model: Model, **learner_kwargs: Any) -> Any:
+    def __new__(cls, dls: DataLoaders, hf_model: Model, **learner_kwargs: Any) -> Any:
         return causal_lm_learner(dls, hf_model, **learner_kwargs)
 
     @classmethod
     def from_data(
         cls,
-        data: Any,
-        pretrained_model_name_or_path: Any,
-        lm_strategy_cls: Any = CausalLMStrategy,
+        data: pd.DataFrame | Iterable[object] | str | Path,
+        pretrained_model_name_or_path: str | Path,
+        lm_strategy_cls: type = CausalLMStrategy,
         text_attr: str = "text",
-        dblock_splitter: Any = None,
-        dl_kwargs: Any = None,
-        learner_kwargs: Any = None,
+        dblock_splitter: Callable[[object], Sequence[Iterable[int]]] | None = None,
+        dl_kwargs: Options | None = None,
+        learner_kwargs: Options | None = None,
     ) -> CausalLMLearner:
         "From a DataFrame, a CSV file's path, or a list of dictionaries. An `is_valid` column splits, if there is one."
         name = pretrained_model_name_or_path
         if not issubclass(lm_strategy_cls, CausalLMStrategy):
             raise _masked(lm_strategy_cls.__name__)
-        if isinstance(data, str | Path):
-            data = pd.read_csv(data, dtype={text_attr: str}, keep_default_na=False, encoding="utf-8-sig")
-        frame = data if isinstance(data, pd.DataFrame) else pd.DataFrame(list(data))
+        frame = data if isinstance(data, pd.DataFrame) else pd.DataFrame(_rows(data, text_attr))
         if dblock_splitter is None:
             dls = CausalLMDataLoaders.from_df(
                 frame, name, text_attr, "is_valid" if "is_valid" in frame else None, 0.2, **dl_kwargs or {}
             )
         else:
-            texts, (train, valid) = frame_column(frame, text_attr), dblock_splitter(data)
-            dls = CausalLMDataLoaders.from_texts(
-                texts.iloc[list(train)], name, texts.iloc[list(valid)], **dl_kwargs or {}
-            )
+            train, valid = dblock_splitter(frame if isinstance(data, str | Path) else data)
+            splits = frame.iloc[list(train)], frame.iloc[list(valid)]
+            dls = CausalLMDataLoaders.from_texts(splits[0], name, splits[1], text_col=text_attr, **dl_kwargs or {})
         return causal_lm_learner(dls, name, **learner_kwargs or {})

@@ -40,7 +40,7 @@ def test_folders_at_any_depth_under_a_parent_named_train(tok):
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"train/a.txt": "a", "dev/b.txt": "b"}, "validation split is empty.*'valid'.*dev/"),
+        ({"train/a.txt": "a", "more/b.txt": "b"}, "validation split is empty.*'valid'.*more/"),
         ({"valid/b.txt": "b"}, "training split is empty"),
         ({"train/a.txt": "a", "valid/b.pdf": "b"}, "validation.*b.pdf"),
         ({"train/a.txt": "a", "valid/b.txt": ""}, "validation split is empty.*empty documents"),

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastlm.text import decoding as _decoding
-from fastlm.text import records as _records
+from fastlm.text import json_files as _records
 from fastlm.text.decoding import ReadOptions
 from fastlm.text.reader import documents, file_pieces
 

@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['train', 'generate', 'evaluate', 'report', 'demo']
 
-# %% ../../nbs/cli/03_commands.ipynb #e8a3693c
+# %% ../../nbs/cli/03_commands.ipynb #6c125e5c
 import json
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from pathlib import Path
 from typing import Any
 
 from fastai.torch_core import set_seed
@@ -21,18 +20,22 @@ from ..data.dataloaders import CausalLMDataLoaders
 from ..lm.causal_lm import load_lm
 from ..models.gru import GRUConfig
 from ..models.loading import gpt2_config
-from ..runtime.basics import is_main_process
+from ..runtime.basics import Fields, is_main_process
 from ..runtime.messages import notice, say
 from ..runtime.writing import check_writable, unused_name
 from ..saving.folder import check_destination, holds_model
-from ..text.files import ParentSplitter, find_files, split_folder
+from ..text.files import Found, find_files, is_folder
+from ..text.splits import TextSource, files_by_split, split_folder
+from ..tokens.store import announce
+from ..tokens.stream import Origin
+from ..tokens.tokenizers import TokenizerLike
 from ..tokens.training import train_tokenizer
 from ..train.checkpoint import CheckpointCallback
 from ..train.factory import causal_lm_learner
 from ..train.learner import CausalLMLearner
 from ..train.samples import SampleCallback
 
-# %% ../../nbs/cli/03_commands.ipynb #0efed804
+# %% ../../nbs/cli/03_commands.ipynb #676a02c5
 _READING = "encoding", "text_col", "delimiter", "header", "quoted", "bad_rows", "by_line"
 
 
@@ -40,29 +43,24 @@ def _given(args: Namespace, *names: str) -> dict[str, Any]:
     return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
 
-def _loaders(args: Namespace, tokenizer: Any) -> CausalLMDataLoaders:
+def _loaders(args: Namespace, tokenizer: TokenizerLike) -> CausalLMDataLoaders:
     options = _given(args, *_READING, "bs", "seq_len", "seed", "max_len", "valid_pct", "cache_dir")
-    if args.data.is_dir():
+    if is_folder(args.data):
         return CausalLMDataLoaders.from_folder(
             args.data, tokenizer, **options, **_given(args, "train", "valid", "extensions")
         )
     return CausalLMDataLoaders.from_file(args.data, tokenizer, **options)
 
 
-def _tokenizer(args: Namespace) -> Any:
+def _tokenizer(args: Namespace) -> TokenizerLike:
     "The tokenizer that was named, or one trained on the training files."
     kind = args.new_tokenizer or ("bpe" if args.new_model and not args.tokenizer else None)
     if kind is None:
         return args.tokenizer or args.model
-    files = [args.data]
-    if args.data.is_dir():
-        splitter = ParentSplitter(args.train or "train", args.valid or "valid")
-        files = [
-            Path(file)
-            for file in split_folder(
-                args.data, find_files(args.data, args.extensions or ()), splitter, args.valid_pct is not None
-            )[0]
-        ]
+    files: TextSource | Found = args.data
+    if is_folder(args.data):
+        found = find_files(args.data, args.extensions or (), args.cache_dir)
+        files = split_folder(found, args.train or "train", args.valid or "valid", args.valid_pct).train
     return train_tokenizer(files, args.vocab_size, kind, lowercase=args.lowercase, **_given(args, *_READING))
 
 
@@ -75,7 +73,7 @@ def _check_out(args: Namespace) -> None:
             f"{args.out} already holds a model. Pass --overwrite to replace it, or name another --out."
         )
 
-# %% ../../nbs/cli/03_commands.ipynb #33724401
+# %% ../../nbs/cli/03_commands.ipynb #13013a90
 @contextmanager
 def _keeping_weights(learn: CausalLMLearner, args: Namespace, wanted: bool) -> Iterator[None]:
     "After Ctrl-C, save the weights so far where they cannot be taken for the finished model."
@@ -159,17 +157,24 @@ def generate(args: Namespace) -> None:
     say("")
 
 
-def _result(result: Any, as_json: bool) -> None:
+def _result(result: Fields, as_json: bool) -> None:
     say(json.dumps(result.to_dict(), indent=2) if as_json else str(result))
 
 
 def evaluate(args: Namespace) -> None:
-    _result(
-        load_lm(args.model).evaluate(
-            args.data, args.seq_len, args.stride, **_given(args, *_READING, "cache_dir", "extensions")
-        ),
-        args.json,
-    )
+    "A folder that holds several splits gets a figure for each."
+    lm, options = load_lm(args.model), _given(args, *_READING, "seq_len", "stride", "cache_dir", "extensions")
+    found = find_files(args.data, args.extensions or (), args.cache_dir) if is_folder(args.data) else Found()
+    splits = files_by_split(found)
+    if len(splits) < 2:
+        return _result(lm.evaluate(args.data, **options), args.json)
+    announce(Origin(skipped=found.skipped), "folder")
+    names = [name for name in ("train", "valid", "test", "") if name in splits]
+    results = {name or "other": lm.evaluate(Found(splits[name]), **options) for name in names}
+    if args.json:
+        say(json.dumps({name: result.to_dict() for name, result in results.items()}, indent=2))
+    else:
+        say("\n".join(f"{name}: {result}" for name, result in results.items()))
 
 
 def report(args: Namespace) -> None:

@@ -6,7 +6,7 @@
 __all__ = ['LOADER_KEYS', 'STORE_KEYS', 'check_keywords', 'make_store', 'Row', 'Selection', 'LoaderRows', 'plot_top_losses',
            'TokenLoader']
 
-# %% ../../nbs/data/06_loader.ipynb #6efb1419
+# %% ../../nbs/data/06_loader.ipynb #5cb05e29
 import random
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
@@ -26,7 +26,7 @@ from plum import dispatch
 from torch import Tensor
 
 from .layouts import IGNORE, Batch, Batches, Layout, Lines, Windows, check_fits, row_length
-from .report import Report, describe, leaked_share, make_report
+from .report import Report, describe, find_repeats, make_report
 from .views import guesses_of, shortened
 from ..runtime import display
 from ..runtime.basics import Options
@@ -35,7 +35,7 @@ from ..runtime.display import Table
 from ..runtime.messages import check_counts, some
 from ..text.decoding import ReadOptions
 from ..text.files import Found
-from ..text.reader import TextSource
+from ..text.splits import TextSource
 from ..tokens.store import Store
 from ..tokens.stream import Stream
 from ..tokens.tokenizers import TokenizerLike, added_bos, decode, load_tokenizer
@@ -119,7 +119,7 @@ def plot_top_losses(
     guessed = torch.stack(list(outs.itemgot(0)))
     x.loader.show_results((x.as_subclass(Tensor), y), guessed, len(losses), losses=losses.tolist(), **options)
 
-# %% ../../nbs/data/06_loader.ipynb #cbcd88b2
+# %% ../../nbs/data/06_loader.ipynb #c8460a59
 class TokenLoader(TfmdDL):
     "Batches `(x, y)` of next-token targets."
 
@@ -322,7 +322,5 @@ class TokenLoader(TfmdDL):
     def report_with(self, valid: "TokenLoader") -> Report:
         n_special = 1 + (self.store.options.by_line or len(added_bos(self.tokenizer)))
         splits = [describe(dl.dataset.stream, len(dl), n_special) for dl in (self, valid)]
-        overlap = (
-            leaked_share(self.dataset.stream, valid.dataset.stream, self.tokenizer.eos_token_id) if len(valid) else 0
-        )
-        return make_report(splits[0], splits[1], overlap, self.tokenizer)
+        repeats = find_repeats(self.dataset.stream, valid.dataset.stream, self.tokenizer)
+        return make_report(splits[0], splits[1], repeats, self.tokenizer)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ModelLike', 'CausalLM', 'load_lm']
 
-# %% ../../nbs/lm/07_causal_lm.ipynb #36547044
+# %% ../../nbs/lm/07_causal_lm.ipynb #6a5ddde4
 import copy
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -28,10 +28,11 @@ from ..saving.card import Provenance, hub_name
 from ..saving.folder import finish_save
 from ..saving.opening import is_adapter_folder, load_adapters, open_saved
 from ..saving.pretrained import save_folder
-from ..text.reader import TextSource
+from ..text.files import Found
+from ..text.splits import TextSource
 from ..tokens.tokenizers import TokenizerLike, hub_options, id_count, load_tokenizer, locate, repair
 
-# %% ../../nbs/lm/07_causal_lm.ipynb #291f0588
+# %% ../../nbs/lm/07_causal_lm.ipynb #77eec9b3
 ModelLike: TypeAlias = "Model | PretrainedConfig | CausalLM | str | Path"
 
 
@@ -133,7 +134,7 @@ class CausalLM:
         yield from pieces
 
     def evaluate(
-        self, source: TextSource, seq_len: int | None = None, stride: int | None = None, **read_options: Any
+        self, source: TextSource | Found, seq_len: int | None = None, stride: int | None = None, **read_options: Any
     ) -> Evaluation:
         "Score a `Path` (file or folder), a text or a list of texts, in windows of `seq_len` that start `stride` apart."
         self._refit()

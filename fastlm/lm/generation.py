@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Generator', 'stream_pieces']
 
-# %% ../../nbs/lm/02_generation.ipynb #5a7203e0
+# %% ../../nbs/lm/02_generation.ipynb #17004d27
 import queue
 import sys
 import threading
@@ -29,7 +29,7 @@ from ..models.loading import context_length, evaluating
 from ..models.vocabulary import Model, n_rows
 from ..runtime.basics import Options
 from ..runtime.devices import own_random_state, random_state, set_random_state
-from ..runtime.messages import notice
+from ..runtime.messages import InputError, notice
 from ..text.reader import clean
 from ..tokens.tokenizers import Tokenizer, added_bos, decode, encode, start_id, with_start
 
@@ -59,7 +59,7 @@ def _use_quick_top_p(model: Model, options: Options) -> None:
     options["logits_processor"] += [TemperatureLogitsWarper(options["temperature"]), *top_k, _TopP(options["top_p"])]
     options.update(temperature=1.0, top_k=0, top_p=1.0)
 
-# %% ../../nbs/lm/02_generation.ipynb #6fc597f8
+# %% ../../nbs/lm/02_generation.ipynb #b9a21d9d
 @dataclass
 class _Row:
     ids: list[int]
@@ -86,7 +86,7 @@ class Generator:
         options: Options,
     ) -> None:
         if max_new_tokens < 0 or temperature < 0 or (top_k or 0) < 0 or not (top_p is None or 0 < top_p <= 1):
-            raise ValueError(
+            raise InputError(
                 "max_new_tokens, temperature and top_k cannot be negative, and top_p lies above 0 and up to 1; "
                 f"got {max_new_tokens}, {temperature}, {top_k} and {top_p}."
             )
@@ -98,7 +98,7 @@ class Generator:
             for text in ([given] if isinstance(given, str) else given or [])
         ]
         if "" in self.stops:
-            raise ValueError("An empty stop string would stop at once. Leave it out.")
+            raise InputError("An empty stop string would stop at once. Leave it out.")
         self.max_length, self.minimum = options.pop("max_length", None), options.pop("min_new_tokens", None) or 0
         if options.pop("do_sample", True) and temperature:
             options |= {
@@ -238,7 +238,7 @@ class Generator:
 def _listed(ids: Any) -> list[int]:
     return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
-# %% ../../nbs/lm/02_generation.ipynb #cf5b7908
+# %% ../../nbs/lm/02_generation.ipynb #18cded1d
 def _settled(text: str, stops: list[str]) -> str:
     text = text.rstrip("\ufffd")
     held = max((n for stop in stops for n in range(1, len(stop)) if text.endswith(stop[:n])), default=0)
@@ -248,7 +248,7 @@ def _settled(text: str, stops: list[str]) -> str:
 def stream_pieces(generator: Generator, prompt: str) -> Iterator[str]:
     "The continuation of `prompt`, piece by piece."
     if (generator.options.get("num_beams") or 1) > 1:
-        raise ValueError("Beam search cannot stream, as its best text changes. Use generate.")
+        raise InputError("Beam search cannot stream, as its best text changes. Use generate.")
     row, go, news = generator.row(prompt), queue.SimpleQueue[bool](), queue.SimpleQueue[tuple[Any, bool]]()
 
     def on_token(text: str) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_adapter', 'layer_groups', 'dropout_rates', 'scale_dropout']
 
-# %% ../../nbs/models/06_layers.ipynb #336b9213
+# %% ../../nbs/models/06_layers.ipynb #52f37807
 import re
 from collections.abc import Iterator
 
@@ -13,6 +13,7 @@ import numpy as np
 from torch import nn
 
 from .loading import unwrapped
+from ..runtime.messages import option
 
 # %% ../../nbs/models/06_layers.ipynb #1f47bb42
 def is_adapter(name: str) -> bool:
@@ -47,7 +48,7 @@ def layer_groups(model: nn.Module) -> list[list[nn.Parameter]]:
             groups[group].append(p)
     return [group for group in groups if group]
 
-# %% ../../nbs/models/06_layers.ipynb #7fabcba0
+# %% ../../nbs/models/06_layers.ipynb #88fdfb49
 def dropout_rates(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
     "Each dropout rate: its full name, its module and its attribute."
     for name, module in model.named_modules():
@@ -69,7 +70,8 @@ def scale_dropout(model: nn.Module, drop_mult: float) -> None:
     highest = max((rate for _, _, rate in rates), default=0)
     if not (drop_mult >= 0 and drop_mult * highest < 1):
         raise ValueError(
-            f"drop_mult={drop_mult} times the model's dropout of {highest} is no rate from 0 to below 1. Try 0 to 2."
+            f"{option('drop_mult', drop_mult)} times the model's dropout of {highest} is no rate from 0 to below 1. "
+            "Try 0 to 2."
         )
     for module, key, rate in rates:
         setattr(module, key, float(rate * drop_mult))

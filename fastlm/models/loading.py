@@ -6,7 +6,7 @@
 __all__ = ['DTYPES', 'SIZES', 'evaluating', 'quiet_transformers', 'unwrapped', 'context_length', 'check_config', 'check_causal',
            'open_model', 'new_model', 'gpt2_config']
 
-# %% ../../nbs/models/04_loading.ipynb #0c5bd9b9
+# %% ../../nbs/models/04_loading.ipynb #b0e2b0aa
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ from transformers.utils import logging as hf_logging
 
 from .vocabulary import Model, n_rows, set_special_ids
 from ..runtime.basics import Options
-from ..runtime.messages import some
+from ..runtime.messages import InputError, some
 from ..tokens.tokenizers import Tokenizer, hub_options, id_count, locate
 
 # %% ../../nbs/models/04_loading.ipynb #0bb9af16
@@ -104,7 +104,7 @@ def check_causal(model: Model) -> None:
     if (first - second).abs().max() > (1e-3 if model.dtype == torch.float32 else 0.05) * first.abs().max():
         raise _not_causal(name, "later tokens change its earlier predictions")
 
-# %% ../../nbs/models/04_loading.ipynb #2c7a1e14
+# %% ../../nbs/models/04_loading.ipynb #0689f069
 def open_model(name: str | Path, options: Options) -> Model:
     "The checkpoint at `name`."
     name, options = locate(name), {"trust_remote_code": False} | options
@@ -114,7 +114,7 @@ def open_model(name: str | Path, options: Options) -> Model:
         and "config" not in options
         and not (Path(name) / options.get("subfolder", "") / "config.json").exists()
     ):
-        raise ValueError(
+        raise InputError(
             f"{name} holds no model: it has no config.json. Name a checkpoint, or pass a config such as gpt2_config() "
             "for a new model."
         )
@@ -126,7 +126,7 @@ def open_model(name: str | Path, options: Options) -> Model:
         try:
             model, report = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True, **options)
         except SafetensorError as error:
-            raise ValueError(f"The weights in {name} are damaged: {error}. Save or download them again.") from None
+            raise InputError(f"The weights in {name} are damaged: {error}. Save or download them again.") from None
     if missing := sorted(report["missing_keys"]):
         raise _not_causal(name, f"it lacks the weights {some(missing, 3)}")
     return model
@@ -140,7 +140,7 @@ def new_model(config: PretrainedConfig, tokenizer: Tokenizer, options: Options) 
     set_special_ids(config, tokenizer)
     return AutoModelForCausalLM.from_config(config, **{"trust_remote_code": False, "dtype": torch.float32} | options)
 
-# %% ../../nbs/models/04_loading.ipynb #b722a274
+# %% ../../nbs/models/04_loading.ipynb #664d85a4
 SIZES = {
     "tiny": (4, 4, 128, 512, 0.0),
     "mini": (6, 6, 384, 1024, 0.1),
@@ -152,7 +152,7 @@ SIZES = {
 def gpt2_config(size: str = "tiny", **overrides: object) -> GPT2Config:
     "The config of a new GPT-2; `overrides` are `GPT2Config`'s arguments."
     if size not in SIZES:
-        raise ValueError(f"There is no size {size!r}. The sizes are: {', '.join(SIZES)}.")
+        raise InputError(f"There is no size {size!r}. The sizes are: {', '.join(SIZES)}.")
     if unknown := [key for key in overrides if not hasattr(GPT2Config(), key)]:
         raise TypeError(
             f"GPT2Config has no setting {some(unknown)}. The usual ones are n_layer, n_head, n_embd and n_positions."

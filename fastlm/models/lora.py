@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Lora', 'has_adapters', 'add_adapters', 'has_adapter_layers', 'stays_tied', 'merged_weights', 'freeze_added_tokens']
 
-# %% ../../nbs/models/07_lora.ipynb #3edebd20
+# %% ../../nbs/models/07_lora.ipynb #13350a8f
 import copy
 import re
 from collections.abc import Iterator
@@ -18,13 +18,13 @@ from transformers.pytorch_utils import Conv1D
 from .loading import unwrapped
 from .source import same_weights, source_of, weight_sample
 from .vocabulary import Model, untrained_ids
-from ..runtime.messages import check_counts, import_extra
+from ..runtime.messages import check_counts, import_extra, option
 
 # %% ../../nbs/models/07_lora.ipynb #d8f1461d
 if TYPE_CHECKING:
     from peft import LoraConfig
 
-# %% ../../nbs/models/07_lora.ipynb #d62be160
+# %% ../../nbs/models/07_lora.ipynb #f49ec51a
 Lora: TypeAlias = "int | LoraConfig"
 
 
@@ -64,10 +64,10 @@ def add_adapters(model: Model, lora: Lora) -> Model:
     "`model` with adapters; `lora` is a rank or a `LoraConfig`."
     peft = import_extra("peft", "lora")
     if has_adapter_layers(model):
-        raise ValueError("The model has adapters already. Leave out lora= to go on training them.")
+        raise ValueError(f"The model has adapters already. Leave out {option('lora')} to go on training them.")
     transposed = any(isinstance(module, Conv1D) for module in model.modules())
     if not transposed and sum(isinstance(module, nn.Linear) for module in model.modules()) < 2:
-        raise ValueError(f"{type(model).__name__} has no linear layers for LoRA to adapt. Leave out lora=.")
+        raise ValueError(f"{type(model).__name__} has no linear layers for LoRA to adapt. Leave out {option('lora')}.")
     if isinstance(lora, peft.LoraConfig):
         config = copy.deepcopy(lora)
     else:

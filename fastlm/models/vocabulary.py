@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Model', 'n_rows', 'untrained_ids', 'spellings', 'set_special_ids', 'stop_ids', 'add_stop_id', 'fit_vocabulary']
 
-# %% ../../nbs/models/03_vocabulary.ipynb #f9cead61
+# %% ../../nbs/models/03_vocabulary.ipynb #e897960e
 from typing import TypeAlias
 
 import torch
@@ -13,7 +13,7 @@ from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 
 from ..runtime.basics import Options
 from ..runtime.devices import own_random_state
-from ..runtime.messages import notice
+from ..runtime.messages import InputError, notice
 from ..tokens.fast_bpe import byte_symbols
 from ..tokens.tokenizers import Tokenizer, backend_of, encode, hub_options, id_count, open_tokenizer
 
@@ -103,7 +103,7 @@ def add_stop_id(model: Model, token: int) -> None:
     if token not in (ids := stop_ids(model)):
         model.generation_config.eos_token_id = [token, *ids] if ids else token
 
-# %% ../../nbs/models/03_vocabulary.ipynb #a70f9ad4
+# %% ../../nbs/models/03_vocabulary.ipynb #cfac5a3d
 def _is_another_vocabulary(tokenizer: Tokenizer, own: Tokenizer, rows: int) -> bool:
     vocab, theirs = tokenizer.get_vocab(), own.get_vocab()
     keeps_ids = all(vocab.get(token) == i for token, i in theirs.items() if i < own.vocab_size)
@@ -134,7 +134,7 @@ def fit_vocabulary(model: Model, tokenizer: Tokenizer, options: Options) -> bool
     if moved:
         _carry_over(model, tokenizer, own)
     elif rows < tokenizer.vocab_size:
-        raise ValueError(
+        raise InputError(
             f"The model has {rows} embedding rows, but the tokenizer has {needed} ids ({tokenizer.vocab_size} before "
             "added tokens). Use the model's own tokenizer, or name a checkpoint that has one, so that its embeddings "
             "can be carried over."

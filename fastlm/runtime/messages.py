@@ -4,17 +4,19 @@
 
 # %% auto #0
 __all__ = ['spelling', 'printable', 'say', 'FastlmWarning', 'notice', 'warn', 'InputError', 'some', 'as_keyword', 'option',
-           'check_counts', 'import_extra']
+           'check_counts', 'import_extra', 'is_windows_path', 'not_found']
 
-# %% ../../nbs/runtime/02_messages.ipynb #9209d2c1
+# %% ../../nbs/runtime/02_messages.ipynb #642f2113
 import importlib
 import logging
 import numbers
+import os
 import re
 import sys
 import warnings
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from pathlib import Path
 from types import ModuleType
 from typing import TextIO
 
@@ -115,3 +117,16 @@ def import_extra(module: str, extra: str) -> ModuleType:
             f"This needs {package}: run `pip install {package}`, "
             f"or `pip install '.[{extra}]'` in a clone of fastlm (the extra fastlm[{extra}])."
         ) from error
+
+# %% ../../nbs/runtime/02_messages.ipynb #2ebcfbc8
+def is_windows_path(path: str | Path) -> bool:
+    return bool(re.match(r"[A-Za-z]:[\\/\a-\r]|[^/]*\\", str(path)))
+
+
+def not_found(path: str | Path, what: str, remedy: str = "Check the path.") -> FileNotFoundError:
+    "The error for a `path` at which there is no `what`."
+    if is_windows_path(path) and os.name != "nt":
+        remedy = "That is a Windows path; here folders are parted by '/', and under WSL C: is /mnt/c."
+    elif re.search(r"[\a-\r]", str(path)):
+        remedy = "Python read a backslash in it as an escape. Write it as r'...', or with '/'."
+    return FileNotFoundError(f"There is no {what} {printable(str(path), one_line=True)}. {remedy}")

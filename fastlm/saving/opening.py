@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_adapter_folder', 'open_checkpoint', 'open_saved', 'load_adapters']
 
-# %% ../../nbs/saving/06_opening.ipynb #36d93e5e
+# %% ../../nbs/saving/06_opening.ipynb #10150174
 import os
 from pathlib import Path
 
@@ -15,13 +15,13 @@ from ..models.loading import open_model, quiet_transformers
 from ..models.source import same_weights, source_of
 from ..models.vocabulary import Model
 from ..runtime.basics import Options
-from ..runtime.messages import import_extra
+from ..runtime.messages import InputError, import_extra
 from .card import Provenance, hub_name
 from .folder import finish_save, read_record
 from .pretrained import saved_provenance
 from ..tokens.tokenizers import locate
 
-# %% ../../nbs/saving/06_opening.ipynb #1ee7a95a
+# %% ../../nbs/saving/06_opening.ipynb #ed2750f3
 def is_adapter_folder(name: str) -> bool:
     return Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists()
 
@@ -42,7 +42,7 @@ def _open_base(folder: Path, options: Options) -> Model:
         model = open_checkpoint(place, {"revision": config.revision} | options)
         if same_weights(known.get("sample", {}), source_of(model).sample):
             return model
-    raise ValueError(
+    raise InputError(
         f"The base {named} has changed since the adapter in {folder} was trained on it. If the adapter was merged "
         "into it, load that folder instead; otherwise restore the base."
     )

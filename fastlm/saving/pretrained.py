@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['saved_provenance', 'save_folder']
 
-# %% ../../nbs/saving/05_pretrained.ipynb #abe4a64e
+# %% ../../nbs/saving/05_pretrained.ipynb #cac574ce
 import copy
 import json
 import os
@@ -21,8 +21,10 @@ from ..models.source import source_of
 from ..models.vocabulary import Model
 from ..runtime.basics import setting
 from ..runtime.distributed import rank
+from ..runtime.messages import InputError
+from ..runtime.model_files import CARD
 from .card import Blocks, Provenance, card_blocks, found_blocks, found_provenance, new_card, updated_card
-from .folder import CARD, Notes, read_record, saving_in
+from .folder import Notes, read_record, saving_in
 from .tensors import write_in_groups
 from ..tokens.tokenizers import Tokenizer
 
@@ -60,14 +62,14 @@ def _write_model(model: Model, folder: Path) -> None:
         lambda group: empty.save_pretrained(folder, state_dict=group, max_shard_size="1000GB"),
     )
 
-# %% ../../nbs/saving/05_pretrained.ipynb #c3bfeb61
+# %% ../../nbs/saving/05_pretrained.ipynb #e871ed4f
 def _check_adapter(model: Model) -> None:
     if not has_adapters(model):
-        raise ValueError("adapter_only=True needs a model with adapters. Train with lora=, or leave it out.")
+        raise InputError("adapter_only=True needs a model with adapters. Train with lora=, or leave it out.")
     source = source_of(model)
     if not source.name or source.trained_since:
         problem = "was trained further since it was loaded" if source.name else "was never saved"
-        raise ValueError(f"This adapter's base {problem}, so it could not be loaded. Leave out adapter_only.")
+        raise InputError(f"This adapter's base {problem}, so it could not be loaded. Leave out adapter_only.")
 
 
 def _write_adapter(model: Model, folder: Path, destination: Path) -> Notes:

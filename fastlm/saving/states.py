@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STATE_FORMAT', 'DamagedState', 'plain', 'write_state', 'check_format', 'read_state']
 
-# %% ../../nbs/saving/02_states.ipynb #93474e4f
+# %% ../../nbs/saving/02_states.ipynb #acfb0d90
 import json
 import zlib
 from collections.abc import Mapping
@@ -20,6 +20,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..runtime.basics import Options
+from ..runtime.messages import InputError
 from ..runtime.writing import replacing, write_errors
 from .tensors import write_in_groups
 
@@ -71,7 +72,7 @@ def _checksum(structure: str, tensors: dict[str, Tensor]) -> str:
         crc = zlib.crc32(tensors[name].cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data, crc)
     return str(crc)
 
-# %% ../../nbs/saving/02_states.ipynb #e6f25a80
+# %% ../../nbs/saving/02_states.ipynb #e00bb96e
 def write_state(path: Path, state: Options) -> None:
     tensors: dict[str, Tensor] = {}
     structure = json.dumps(_flatten(plain(state), tensors))
@@ -84,7 +85,7 @@ def write_state(path: Path, state: Options) -> None:
 
 def check_format(version: int, path: object) -> None:
     if version > STATE_FORMAT:
-        raise ValueError(f"{path} has format {version}, and this fastlm reads up to {STATE_FORMAT}. Upgrade fastlm.")
+        raise InputError(f"{path} has format {version}, and this fastlm reads up to {STATE_FORMAT}. Upgrade fastlm.")
 
 
 def read_state(path: Path) -> Options:

@@ -5,23 +5,25 @@
 # %% auto #0
 __all__ = ['BAD_ROWS', 'BINARY', 'MISREAD', 'MAX_RECORD', 'ReadOptions', 'open_bytes', 'read_chunks', 'too_long', 'lines_of']
 
-# %% ../../nbs/text/05_decoding.ipynb #1868f98e
+# %% ../../nbs/text/05_decoding.ipynb #df564477
 import bz2
 import codecs
 import gzip
 import io
 import lzma
 import zlib
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, Any
 
-import charset_normalizer
+import chardet
 
+from ..runtime.messages import InputError, option, printable
 from .files import file_kind
 
-# %% ../../nbs/text/05_decoding.ipynb #e88d73fe
+# %% ../../nbs/text/05_decoding.ipynb #a2a6fe5f
 @dataclass(frozen=True)
 class ReadOptions:
     "How files become documents."
@@ -37,13 +39,13 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         if self.bad_rows not in ("error", "skip"):
-            raise ValueError(f"bad_rows is 'error' or 'skip', not {self.bad_rows!r}.")
+            raise InputError(f"bad_rows is 'error' or 'skip', not {self.bad_rows!r}.")
         if self.delimiter is not None and len(self.delimiter) != 1:
-            raise ValueError(f"delimiter is one character, not {self.delimiter!r}.")
+            raise InputError(f"delimiter is one character, not {self.delimiter!r}.")
         try:
             self.encodings()
         except LookupError as error:
-            raise ValueError(f"{error}. Use a name such as 'cp1252' or 'utf-16-le'.") from None
+            raise InputError(f"{error}. Use a name such as 'cp1252' or 'utf-16-le'.") from None
 
     def encodings(self) -> list[str]:
         names = [self.encoding] if isinstance(self.encoding, str) else self.encoding or ["utf-8"]
@@ -52,89 +54,62 @@ class ReadOptions:
     def bad_row(self, place: str, problem: str, notes: Counter[str], remedy: str = "") -> None:
         "Count a broken row, or stop at it."
         if self.bad_rows == "error":
-            raise ValueError(f"{place}: {problem}. Mend it, {remedy}or pass bad_rows='skip' to leave such rows out.")
+            raise InputError(
+                f"{place}: {problem}. Mend it, {remedy}or pass {option('bad_rows', 'skip')} to leave such rows out."
+            )
         notes[BAD_ROWS] += 1
 
 
+# What `notes` count.
 BAD_ROWS, BINARY, MISREAD = "broken rows", "binary file", "files that look like UTF-8 but were read in another encoding"
 
-# %% ../../nbs/text/05_decoding.ipynb #f27a280d
-_BOMS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
-_CONTROL_BYTES = bytes([*range(7), *range(14, 26), *range(28, 32)])
+# %% ../../nbs/text/05_decoding.ipynb #b2b6874d
 _CHUNK = 1 << 18
+_OPENERS: dict[str, Callable[..., Any]] = {"": open, "gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
 
 
 def open_bytes(path: str) -> IO[bytes]:
     "Open `path`, decompressing as its name says."
-    openers: dict[str, Any] = {"": open, "gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
-    return openers[file_kind(path)[1]](path, "rb")
+    return _OPENERS[file_kind(path)[1]](path, "rb")
 
 
-def _decodes(data: bytes, encoding: str) -> bool:
-    try:
-        codecs.getincrementaldecoder(encoding)().decode(data)
-    except UnicodeError:
-        return False
-    return True
+def _detected(data: bytes) -> str | None:
+    "The likeliest encoding of `data`, by Python's name for it; None if it is no text."
+    name = chardet.detect(data)["encoding"]
+    return name and codecs.lookup(name).name
 
 
-def _likely_encoding(data: bytes) -> str:
-    # Detectors confuse the Latin code pages on short samples; a few accents among ASCII are most often Western.
-    if _decodes(data, "cp1252") and sum(byte > 127 for byte in data) < 0.4 * len(data):
-        return "cp1252"
-    best = charset_normalizer.from_bytes(data).best()
-    return best.encoding if best else "latin-1"
-
-
-def _is_binary(path: str, head: bytes) -> bool:
-    if len(head) - len(head.translate(None, _CONTROL_BYTES)) <= 0.03 * len(head):
-        return False
-    for encoding, high in [("utf-16-le", head[1::2]), ("utf-16-be", head[::2])]:
-        text = head.decode(encoding, "ignore")
-        if (
-            len(text) > 1
-            and high.count(0) > 0.1 * len(high)
-            and sum(map(str.isprintable, text.split())) > 0.9 * len(text.split())
-        ):
-            raise ValueError(
-                f"{path} looks like UTF-16 with no byte-order mark, from byte 0. Pass encoding={encoding!r}."
-            )
-    return True
+def _fits(path: str, encoding: str) -> bool:
+    with open_bytes(path) as file, suppress(UnicodeError):
+        deque(codecs.iterdecode(iter(lambda: file.read(_CHUNK), b""), encoding), maxlen=0)
+        return True
+    return False
 
 
 def _choose_encoding(path: str, head: bytes, options: ReadOptions, notes: Counter[str]) -> str | None:
     "The encoding of the file that starts with `head`; None for a binary file."
-    for bom, encoding in _BOMS:
-        if head.startswith(bom):
-            return encoding
-    *first, last = options.encodings()
-    if not any(name.startswith(("utf-16", "utf-32")) for name in [*first, last]) and _is_binary(path, head[:4096]):
-        return None
-    for encoding in first:
-        try:
-            with open_bytes(path) as file:
-                for _ in codecs.iterdecode(iter(lambda: file.read(_CHUNK), b""), encoding):
-                    pass
-            return encoding
-        except UnicodeError:
-            continue
-    if not last.startswith("utf") and not head.isascii() and _decodes(head, "utf-8"):
+    detected, (*first, last) = _detected(head), options.encodings()
+    if detected in ("utf-8-sig", "utf-16", "utf-32"):  # its names for a byte-order mark
+        return detected
+    if b"\0" in head and not any(name.startswith(("utf-16", "utf-32")) for name in [*first, last]):
+        if detected is None:
+            return None
+        if detected.startswith(("utf-16", "utf-32")):  # which would pass for UTF-8, full of zeros
+            raise InputError(
+                f"{path}, line 1: this is not {last} text, from offset 0. Pass {option('encoding', detected)}."
+            )
+    encoding = next((name for name in first if _fits(path, name)), last)
+    if detected == "utf-8" and not encoding.startswith("utf"):
         notes[MISREAD] += 1
-    return last
+    return encoding
 
-# %% ../../nbs/text/05_decoding.ipynb #d75d8ba4
+# %% ../../nbs/text/05_decoding.ipynb #37bb43e7
 def read_chunks(path: str, options: ReadOptions, notes: Counter[str]) -> Iterator[str]:
     "The text of `path` in pieces, with LF line ends and no BOM. A binary file gives none, and is noted."
     try:
         with open_bytes(path) as file:
-            data, offset = file.read(_CHUNK), 0
-            encoding = _choose_encoding(path, data, options, notes)
+            data, offset, line = file.read(_CHUNK), 0, 1
+            encoding = _choose_encoding(path, data[:2048], options, notes)
             if encoding is None:
                 notes[BINARY] += 1
                 return
@@ -143,29 +118,32 @@ def read_chunks(path: str, options: ReadOptions, notes: Counter[str]) -> Iterato
                 text = decoder.decode(data)
                 yield text if offset else text.removeprefix("\ufeff")
                 offset += len(data)
+                line += text.count("\n")
                 data = file.read(_CHUNK)
             if text := decoder.decode(b"", final=True):
                 yield text
     except UnicodeDecodeError as error:
         place = offset + len(data) - len(error.object) + error.start
-        likely = _likely_encoding(error.object[max(0, error.start - 2000) : error.start + 8000])
-        raise ValueError(
-            f"{path} is not {encoding} text: byte {error.object[error.start]:#04x} at offset {place} does not fit. "
-            f"Pass its encoding, likely encoding={likely!r}, or encoding=['utf-8', {likely!r}] for a mix of files."
+        line += error.object.count(b"\n", 0, error.start)
+        likely = _detected(error.object[max(0, error.start - 2000) : error.start + 8000]) or "latin-1"
+        raise InputError(
+            f"{path}, line {line}: this is not {encoding} text, as byte {error.object[error.start]:#04x} at offset "
+            f"{place} does not fit. Pass its encoding, likely {option('encoding', likely)}, or "
+            f"{option('encoding', ['utf-8', likely])} for a mix of files."
         ) from None
     except FileNotFoundError:
         raise
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise OSError(
-            f"{path} cannot be read: {error}. Check that it is whole, and compressed as its name says."
+            printable(f"{path} cannot be read: {error}. Check that it is whole, and compressed as its name says.")
         ) from error
 
-# %% ../../nbs/text/05_decoding.ipynb #db054a7f
+# %% ../../nbs/text/05_decoding.ipynb #e59dd5e3
 MAX_RECORD = 64_000_000  # characters
 
 
-def too_long(place: str) -> ValueError:
-    return ValueError(
+def too_long(place: str) -> InputError:
+    return InputError(
         f"{place}: one record is longer than the limit of {MAX_RECORD:,} characters. "
         "Look for an unclosed quote, or save so long a text as a .txt file, which has no limit."
     )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Advance', 'EMPTY', 'TOO_LONG', 'UNKNOWN', 'LOST', 'Unit', 'file_unit', 'text_units', 'Builder', 'TextBuilder']
 
-# %% ../../nbs/tokens/09_building.ipynb #27149658
+# %% ../../nbs/tokens/09_building.ipynb #7e24d4e2
 import hashlib
 import os
 import zlib
@@ -21,13 +21,14 @@ import numpy as np
 
 from ..runtime.writing import cache_errors
 from ..text.decoding import ReadOptions
+from ..text.files import PLAIN_KINDS, file_kind
 from ..text.reader import file_pieces, text_pieces
 from .cache import Catalogue
 from .encoder import Encoder, Part
-from .packs import PackWriter
+from .packs import REVISION, PackWriter
 from .tokenizers import Tokenizer, added_bos, id_count, start_id, surely_exceeds
 
-# %% ../../nbs/tokens/09_building.ipynb #5ef3390b
+# %% ../../nbs/tokens/09_building.ipynb #4deae552
 @dataclass(slots=True)
 class Unit:
     "A file's path, or a run of texts."
@@ -50,6 +51,8 @@ def _hash(data: bytes) -> bytes:
 def file_unit(path: str) -> Unit:
     status = os.stat(path)
     key = f"{path}\0{status.st_size}\0{status.st_mtime_ns}\0{status.st_ctime_ns}"
+    if file_kind(path)[0] not in PLAIN_KINDS:
+        key += f"\0{REVISION}"  # records are chosen by rules that a pack's tokens cannot be checked against
     return Unit(_hash(key.encode("utf-8", "surrogatepass")), path, status.st_size, status.st_ctime_ns)
 
 # %% ../../nbs/tokens/09_building.ipynb #d6319379

@@ -5,22 +5,27 @@
 # %% auto #0
 __all__ = ['cache_size', 'clear_cache', 'Catalogue']
 
-# %% ../../nbs/tokens/08_cache.ipynb #618126eb
+# %% ../../nbs/tokens/08_cache.ipynb #a64125cf
+import gc
 import hashlib
+import os
+import shutil
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from ..runtime.basics import Options
-from ..runtime.messages import notice
+from ..runtime.messages import notice, warn
 from ..runtime.writing import cache_root, locked
+from ..text.archives import unpacked_archives
 from ..text.decoding import BINARY
-from .packs import OWN_NAME, DamagedPack, Pack, read_index
+from .packs import OWN_NAME, REVISION, DamagedPack, Pack, read_index
 from .stream import Origin, Stream
 
-# %% ../../nbs/tokens/08_cache.ipynb #00c5ca9d
+# %% ../../nbs/tokens/08_cache.ipynb #0c321f52
 def _cached_files(folder: Path) -> list[Path]:
     return sorted(file for file in folder.iterdir() if OWN_NAME.fullmatch(file.name))
 
@@ -31,42 +36,63 @@ def _cache_folders(cache_dir: str | Path | None) -> list[Path]:
 
 
 def cache_size(cache_dir: str | Path | None = None) -> int:
-    "The size of the token cache in bytes."
+    "The size of the token cache, with any unpacked archives, in bytes."
+    packs = [file for folder in _cache_folders(cache_dir) for file in _cached_files(folder)]
+    members = [file for folder in unpacked_archives(cache_dir) for file in folder.rglob("*") if file.is_file()]
     size = 0
-    for folder in _cache_folders(cache_dir):
-        for file in _cached_files(folder):
-            with suppress(FileNotFoundError):
-                size += file.stat().st_size
+    for file in packs + members:
+        with suppress(FileNotFoundError):
+            size += file.stat().st_size
     return size
+
+
+def _remove(pack: Path) -> bool:
+    "Windows cannot delete a pack that is mapped, and loaders that nothing uses may not be collected yet."
+    for _ in range(2):
+        with suppress(PermissionError):
+            pack.unlink(missing_ok=True)
+            return True
+        gc.collect()
+    return False
 
 
 def clear_cache(cache_dir: str | Path | None = None) -> None:
     "Empty the token cache. Other files in its folder are left alone."
+    for folder in unpacked_archives(cache_dir):
+        shutil.rmtree(folder)
     for folder in _cache_folders(cache_dir):
         with locked(folder):
-            for file in _cached_files(folder):
-                file.unlink(missing_ok=True)
+            if in_use := [file for file in _cached_files(folder) if not _remove(file)]:
+                warn(
+                    f"Kept {len(in_use)} file(s) of the cache that DataLoaders still use. Delete those, and try again."
+                )
 
-# %% ../../nbs/tokens/08_cache.ipynb #bd8a4e8c
-def _is_outdated(pack: Pack) -> bool:
-    "Whether `pack` follows the first rules and they gave it a doubled start or end token."
-    if pack.revision > 1:
+# %% ../../nbs/tokens/08_cache.ipynb #31d5a54d
+def _is_outdated(pack: Pack, line_breaks: Sequence[int]) -> bool:
+    "Whether earlier rules gave `pack` a doubled start or end token, or a document that is only `line_breaks`."
+    if pack.revision >= REVISION:
         return False
     ends, tokens = pack.documents["end"], pack.tokens
     starts = np.r_[0, ends][:-1]
-    return bool(((tokens[ends - 2] == tokens[ends - 1]) | (tokens[starts] == tokens[starts + 1])).any())
+    doubled = (tokens[ends - 2] == tokens[ends - 1]) | (tokens[starts] == tokens[starts + 1])
+    blank = (pack.documents["bytes"] <= 4) & np.isin(tokens[ends - 2], line_breaks)
+    return bool((doubled | blank).any())
+
+
+_DAMAGED = "The token cache file {} was damaged, so its text is tokenized again."
 
 
 class Catalogue:
     "The entries of the packs in `folder`."
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, line_breaks: Sequence[int] = ()) -> None:
+        self.line_breaks = line_breaks
         self.places: dict[bytes, int] = {}  # the pack's number in the high bits, the entry's in the low 32
         self.indexes: list[tuple[Path, Options, np.ndarray]] = []
         self.opened: dict[int, Pack | None] = {}
-        for path in _cached_files(folder):
+        for path in sorted(_cached_files(folder), key=os.path.getmtime):  # so the newest copy of an entry wins
             if path.suffix == ".tmp":
-                path.unlink()  # left by a builder that was killed
+                _remove(path)  # left by a builder that was killed
             else:
                 self.add(path)
 
@@ -74,28 +100,31 @@ class Catalogue:
         try:
             footer, entries = read_index(path)
         except DamagedPack:
-            return self._discard(path)
+            notice(_DAMAGED.format(path.name))
+            _remove(path)
+            return
         first = len(self.indexes) << 32
         self.places.update(zip(entries["key"].tolist(), range(first, first + len(entries))))
         self.indexes.append((path, footer, entries))
 
-    def _discard(self, path: Path) -> None:
-        notice(f"The token cache file {path.name} was damaged, so its text is tokenized again.")
-        path.unlink(missing_ok=True)
+    def _open(self, path: Path) -> Pack | None:
+        try:
+            pack = Pack(path)
+            pack.verify()
+        except DamagedPack:
+            notice(_DAMAGED.format(path.name))
+            return None
+        return None if _is_outdated(pack, self.line_breaks) else pack
 
     def has(self, key: bytes) -> bool:
-        if (place := self.places.get(key)) is None:
+        if key not in self.places:
             return False
-        if (number := place >> 32) not in self.opened:
-            try:
-                self.opened[number] = pack = Pack(self.indexes[number][0])
-                pack.verify()
-                if _is_outdated(pack):
-                    self.opened[number] = None
-                    pack.path.unlink()
-            except DamagedPack:
-                self.opened[number] = None
-                self._discard(self.indexes[number][0])
+        number = self.places[key] >> 32
+        if number not in self.opened:
+            path = self.indexes[number][0]
+            self.opened[number] = self._open(path)
+            if self.opened[number] is None:
+                _remove(path)  # only now that it is no longer mapped
         return self.opened[number] is not None
 
     def drop_outdated(self, origins: set[bytes]) -> None:

@@ -24,9 +24,9 @@ import numpy as np
 
 from ..runtime.basics import Options
 
-# %% ../../nbs/tokens/06_packs.ipynb #aad3a45f
+# %% ../../nbs/tokens/06_packs.ipynb #d505ee1e
 FORMAT = 1
-REVISION = 2  # of the rules by which text becomes documents; the layout is the same
+REVISION = 3  # of the rules by which text becomes documents; the layout is the same
 OWN_NAME = re.compile(r"[0-9a-f]{32}\.(pack|tmp)")
 _TRAILER = struct.Struct("<QII8s")  # length of the footer, CRC of tokens and documents, CRC of the rest, magic
 _MAGIC = b"fastlm\x00" + bytes([FORMAT])

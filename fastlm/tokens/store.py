@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['announce', 'Store']
 
-# %% ../../nbs/tokens/10_store.ipynb #5fb8393a
+# %% ../../nbs/tokens/10_store.ipynb #83db9571
 import hashlib
 import os
 import time
@@ -23,28 +23,32 @@ from ..runtime.messages import InputError, check_counts, notice, option, some, w
 from ..runtime.writing import cache_errors, cache_root, locked
 from ..text.decoding import BAD_ROWS, MISREAD, ReadOptions
 from ..text.files import Found
-from ..text.reader import TextSource, items_of
-from .building import LOST, TOO_LONG, Builder, TextBuilder, Unit, file_unit, text_units
+from ..text.reader import items_of
+from ..text.records import LEFT_OUT
+from ..text.splits import TextSource
+from .building import EMPTY, LOST, TOO_LONG, UNKNOWN, Builder, TextBuilder, Unit, file_unit, text_units
 from .cache import Catalogue
 from .packs import FORMAT
 from .stream import Origin, Stream
-from .tokenizers import Tokenizer, added_bos, encoding_digest, is_literal
+from .tokenizers import Tokenizer, added_bos, encode, encoding_digest, is_literal
 
-# %% ../../nbs/tokens/10_store.ipynb #1f1e6d70
+# %% ../../nbs/tokens/10_store.ipynb #2129957e
 def announce(origin: Origin, name: str) -> None:
     "Say what was left out of `name`."
     for reason, files in origin.skipped.items():
         warn(f"Skipped {len(files):,} file(s), {reason}: {some(files)}")
-    if n := origin.notes[TOO_LONG]:
-        notice(f"Left out {n:,} {TOO_LONG} from the {name}.")
     remedies = {
         BAD_ROWS: "They were left out.",
         LOST: "They were dropped; use a tokenizer that knows every byte.",
         MISREAD: "For a mix of files, pass a list that starts with 'utf-8' as the encoding.",
+        LEFT_OUT: f"If that is the wrong one, pass {option('text_col')}.",
     }
-    for what, remedy in remedies.items():
-        if origin.notes[what]:
-            warn(f"The {name} has {origin.notes[what]:,} {what}. {remedy}")
+    for what, n in origin.notes.items():
+        remedy = next((remedy for kind, remedy in remedies.items() if what.startswith(kind)), None)
+        if n and remedy:
+            warn(f"The {name} has {n:,} {what}. {remedy}")
+        elif n and what not in (EMPTY, UNKNOWN):  # those two are ordinary, and in the report
+            notice(f"Left out of the {name}: {n:,} {what}.")
 
 
 def _empty(name: str, origin: Origin, files: list[str]) -> InputError:
@@ -54,7 +58,7 @@ def _empty(name: str, origin: Origin, files: list[str]) -> InputError:
     remedy = f", or raise {option('max_len')}" if origin.notes[TOO_LONG] else ""
     return InputError(f"The {name} is empty: it has no tokens. Found instead: {some(counts)}{where}. Add text{remedy}.")
 
-# %% ../../nbs/tokens/10_store.ipynb #e1153db9
+# %% ../../nbs/tokens/10_store.ipynb #772f0105
 @dataclass
 class Store:
     "Turns sources of text into streams of tokens, through the cache."
@@ -102,7 +106,8 @@ class Store:
         else:
             units, size = self.units(source, name, origin.notes), None
         with locked(folder), progress(f"Tokenizing {name}", size, "B") as bar:
-            catalogue = Catalogue(folder)
+            line_breaks = [i for text in ("\n", "\n\n") for i in encode(self.tokenizer, text)]
+            catalogue = Catalogue(folder, line_breaks)
             keys, paths, rebuilt = self._build(units, name, folder, catalogue, bar)
             stream = catalogue.stream(keys, paths, origin)
             catalogue.drop_outdated(rebuilt)

@@ -7,7 +7,7 @@ __all__ = ['Tokenizer', 'TokenizerLike', 'Stages', 'surely_exceeds', 'repair', '
            'hub_options', 'open_tokenizer', 'load_tokenizer', 'id_count', 'vocab_digest', 'encode', 'decode',
            'added_bos', 'with_start', 'start_id', 'is_literal', 'encoding_digest', 'steps_of', 'is_plain_bpe']
 
-# %% ../../nbs/tokens/01_tokenizers.ipynb #6673dc34
+# %% ../../nbs/tokens/01_tokenizers.ipynb #c8181926
 import hashlib
 import json
 import os
@@ -20,10 +20,10 @@ from tokenizers import decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ..runtime.basics import Options
-from ..runtime.messages import notice, some
+from ..runtime.messages import InputError, is_windows_path, not_found, notice, some
 from ..text.reader import MARKER
 
-# %% ../../nbs/tokens/01_tokenizers.ipynb #bee58f94
+# %% ../../nbs/tokens/01_tokenizers.ipynb #1a421234
 Tokenizer: TypeAlias = PreTrainedTokenizerBase
 TokenizerLike: TypeAlias = Tokenizer | Backend | str | Path  # or a hub name, or a folder
 _ENDS = (MARKER, "</s>", "<eos>")
@@ -47,7 +47,7 @@ def repair(tokenizer: Tokenizer) -> None:
     own_unk = getattr(getattr(backend_of(tokenizer), "model", None), "unk_token", None)
     known = _known(tokenizer, {*special, *_ENDS, *filter(None, [own_unk])})
     if not surely_exceeds(tokenizer, len(special)) and special.issuperset(tokenizer.get_vocab()):
-        raise ValueError(
+        raise InputError(
             f"The tokenizer is empty: it has {len(tokenizer)} token(s), none of them text. "
             "Load it from a folder that holds tokenizer.json, or vocab.json and merges.txt."
         )
@@ -87,7 +87,7 @@ def backend_of(tokenizer: Tokenizer) -> Backend | None:
     "The Rust tokenizer inside, if there is one."
     return getattr(tokenizer, "backend_tokenizer", None)
 
-# %% ../../nbs/tokens/01_tokenizers.ipynb #b70672b5
+# %% ../../nbs/tokens/01_tokenizers.ipynb #f575b60a
 def byte_level(model: models.Model) -> Backend:
     "A tokenizer that treats text as GPT-2's does."
     backend = Backend(model)
@@ -101,28 +101,28 @@ def _from_bare_files(path: Path, options: Options) -> Tokenizer:
         (v, m) for v in sorted(path.glob("*vocab.json")) if (m := v.with_name(v.name[:-10] + "merges.txt")).exists()
     ]
     if len(whole or pairs) != 1:
-        raise ValueError(
+        raise InputError(
             f"{path} holds {len(whole or pairs)} tokenizers, and one is needed: tokenizer.json, or vocab.json and "
             f"merges.txt. Found: {some(sorted(os.listdir(path)), 8)}."
         )
     try:
         backend = Backend.from_file(str(whole[0])) if whole else byte_level(models.BPE.from_file(*map(str, pairs[0])))
     except Exception as error:  # the library raises the bare class
-        raise ValueError(f"{path} does not hold a readable tokenizer: {error}. Save it again.") from None
+        raise InputError(f"{path} does not hold a readable tokenizer: {error}. Save it again.") from None
     if options.get("add_prefix_space") and not whole:
         backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
     own = {"unk_token": unk} if (unk := getattr(backend.model, "unk_token", None)) else {}
     own["add_prefix_space"] = getattr(backend.pre_tokenizer, "add_prefix_space", False)
     return PreTrainedTokenizerFast(tokenizer_object=backend, name_or_path=str(path), **own | options)
 
-# %% ../../nbs/tokens/01_tokenizers.ipynb #5f6c781a
+# %% ../../nbs/tokens/01_tokenizers.ipynb #85d6c83e
 def locate(name: str | Path) -> str:
     "`name` as transformers takes it, refusing a path that does not exist rather than asking the hub for it."
     path = os.path.expanduser(name)
-    if not os.path.exists(path) and (isinstance(name, Path) or path.startswith((".", os.sep)) or path.count("/") > 1):
-        raise FileNotFoundError(
-            f"There is no folder {path}. Pass the folder of a saved model or tokenizer, or a hub name such as 'gpt2'."
-        )
+    looks_local = path.startswith((".", "/")) or path.count("/") > 1 or is_windows_path(path)
+    if not os.path.exists(path) and (isinstance(name, Path) or looks_local):
+        remedy = "Pass the folder of a saved model or tokenizer, or a hub name such as 'gpt2'."
+        raise not_found(path, "folder", remedy)
     return path
 
 
@@ -134,7 +134,7 @@ def hub_options(options: Options) -> Options:
         & {"revision", "token", "cache_dir", "subfolder", "trust_remote_code", "local_files_only"}
     }
 
-# %% ../../nbs/tokens/01_tokenizers.ipynb #7b34e1be
+# %% ../../nbs/tokens/01_tokenizers.ipynb #d3153dbb
 def open_tokenizer(name: str | Path, **options: object) -> Tokenizer:
     "The tokenizer at `name`, as it was saved. Code that comes with it runs only under `trust_remote_code=True`."
     path = Path(name := locate(name))
@@ -155,7 +155,7 @@ def load_tokenizer(tokenizer: TokenizerLike, options: Options | None = None) -> 
     if isinstance(tokenizer, str | Path):
         tokenizer = open_tokenizer(tokenizer, **options or {})
     elif options:
-        raise ValueError(
+        raise InputError(
             "tokenizer_kwargs are for loading a tokenizer by name; this one is loaded already. Leave them out."
         )
     elif isinstance(tokenizer, Backend):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train_tokenizer']
 
-# %% ../../nbs/tokens/11_training.ipynb #479ed13a
+# %% ../../nbs/tokens/11_training.ipynb #2259190d
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -18,10 +18,11 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from ..runtime.display import progress
-from ..runtime.messages import check_counts
+from ..runtime.messages import InputError, check_counts, option
 from ..text.decoding import BINARY, ReadOptions
 from ..text.files import Found
-from ..text.reader import MARKER, TextSource, file_pieces, items_of, resolve, text_pieces
+from ..text.reader import MARKER, file_pieces, items_of, resolve, text_pieces
+from ..text.splits import TextSource, files_by_split
 from .store import announce
 from .stream import Origin
 from .tokenizers import byte_level
@@ -46,15 +47,15 @@ def _texts(source: TextSource | Found, options: ReadOptions, origin: Origin) -> 
                 origin.skipped.setdefault(BINARY, []).append(name)
             origin.notes.update(notes)
 
-# %% ../../nbs/tokens/11_training.ipynb #fbf29b57
+# %% ../../nbs/tokens/11_training.ipynb #596df5a4
 _UNK = "<|unk|>"
 
 
 def _train_bpe(texts: Iterable[str], vocab_size: int, normalizer: normalizers.Normalizer | None) -> Backend:
     if vocab_size < 257:
-        raise ValueError(
-            f"vocab_size is {vocab_size}, but a byte-level BPE needs at least 257: every byte, and the end of "
-            "text. Raise it, or pass kind='char'."
+        raise InputError(
+            f"{option('vocab_size')} is {vocab_size}, but a byte-level BPE needs at least 257: every byte, and "
+            "the end of text. Raise it, or pass kind='char'."
         )
     backend = byte_level(models.BPE())
     backend.normalizer = normalizer
@@ -70,7 +71,7 @@ def _train_bpe(texts: Iterable[str], vocab_size: int, normalizer: normalizers.No
 
 def _train_char(texts: Iterable[str], vocab_size: int | None, normalizer: normalizers.Normalizer | None) -> Backend:
     if vocab_size is not None and vocab_size < 3:
-        raise ValueError(f"vocab_size is {vocab_size}; two special tokens and a character need 3.")
+        raise InputError(f"{option('vocab_size')} is {vocab_size}; two special tokens and a character need 3.")
     counts = Counter[str]()
     for text in texts:
         counts.update(normalizer.normalize_str(text) if normalizer else text)
@@ -91,13 +92,16 @@ def train_tokenizer(
 ) -> PreTrainedTokenizerFast:
     "A tokenizer for `source`, a `Path` or texts. By default a BPE has 8,192 tokens, and 'char' keeps them all."
     if kind not in ("bpe", "char"):
-        raise ValueError(f"kind is 'bpe' or 'char', not {kind!r}.")
+        raise InputError(f"kind is 'bpe' or 'char', not {kind!r}.")
     check_counts(vocab_size=vocab_size)
-    source = resolve(source, extensions)
+    source = source if isinstance(source, Found) else resolve(source, extensions)
+    if isinstance(source, Found) and source.root:
+        for_testing = set(files_by_split(source).get("test", []))
+        source.files = [file for file in source.files if file not in for_testing]
     origin = Origin(skipped=source.skipped if isinstance(source, Found) else {})
     texts = _texts(source, ReadOptions(**read_options), origin)
     if (first := next(texts, None)) is None:
-        raise ValueError("The source is empty: it holds no text to train a tokenizer on. Check it.")
+        raise InputError("The source is empty: it holds no text to train a tokenizer on. Check it.")
     texts, normalizer = chain([first], texts), normalizers.Lowercase() if lowercase else None
     backend = (
         _train_bpe(texts, vocab_size or 8192, normalizer)

@@ -6,7 +6,7 @@
 __all__ = ['File', 'EXPORT_FORMAT', 'identity', 'differences', 'shape_differences', 'load_optimizer', 'match_added_tokens',
            'save_learner', 'load_into', 'export_learner']
 
-# %% ../../nbs/train/10_state.ipynb #690d2db1
+# %% ../../nbs/train/10_state.ipynb #1e661788
 import pickle
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -24,7 +24,7 @@ from ..models.lora import freeze_added_tokens
 from ..models.vocabulary import Model, n_rows
 from ..runtime.basics import Options, setting
 from ..runtime.distributed import from_main, rank
-from ..runtime.messages import some
+from ..runtime.messages import InputError, some
 from ..runtime.writing import replacing, write_errors
 from ..saving.card import Provenance
 from ..saving.states import STATE_FORMAT, check_format, plain
@@ -82,7 +82,7 @@ def match_added_tokens(learn: Learner, saved: Iterable[str]) -> bool:
     learn.opt.hypers = hypers or learn.opt.hypers
     return True
 
-# %% ../../nbs/train/10_state.ipynb #1a3f1c50
+# %% ../../nbs/train/10_state.ipynb #bef4cd34
 File: TypeAlias = Path | IO[bytes]
 
 
@@ -110,17 +110,17 @@ def _read(file: File) -> Options:
     try:
         state = torch.load(file, map_location="cpu", weights_only=True)
     except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
-        raise ValueError(
+        raise InputError(
             f"{file} is damaged, or holds more than weights. Load a file that learn.save wrote."
         ) from error
     if "fastlm" not in state:
-        raise ValueError(
+        raise InputError(
             f"{file} was not written by a fastlm learner. For a Hugging Face folder use causal_lm_learner(dls, folder)."
         )
     check_format(state["fastlm"], file)
     return state
 
-# %% ../../nbs/train/10_state.ipynb #3cf021be
+# %% ../../nbs/train/10_state.ipynb #de35dfb7
 def load_into(learn: Learner, file: File, with_opt: bool, strict: bool) -> None:
     state = _read(file) if learn.searching else from_main(lambda: _read(file))
     match_added_tokens(learn, state["model"])
@@ -134,7 +134,7 @@ def load_into(learn: Learner, file: File, with_opt: bool, strict: bool) -> None:
         remedy = "Make the learner as it was when it saved"
         if len(found) == 1 and found[0].startswith("corpus"):
             remedy = "Pass with_opt=False to take only the weights to the new corpus"
-        raise ValueError(f"Cannot load {file}: it differs in {'; '.join(found)}. {remedy}.")
+        raise InputError(f"Cannot load {file}: it differs in {'; '.join(found)}. {remedy}.")
     learn.model.to(learn.dls.device).load_state_dict(state["model"], strict=strict)
     learn.lm.provenance = Provenance.from_dict(state["facts"])
     learn.objective.load_state_dict(state.get("objective", {}))
