@@ -17,6 +17,7 @@ _HOMES = {
     "CausalLMBlock": "data.dataloaders",
     "CausalLMDataLoaders": "data.dataloaders",
     "CausalLMLearner": "train.learner",
+    "ChatBlock": "data.dataloaders",
     "CheckpointCallback": "train.checkpoint",
     "Evaluation": "lm.evaluation",
     "GRUConfig": "models.gru",
@@ -36,6 +37,7 @@ __all__ = list(_HOMES)
 if _TYPE_CHECKING:
     from .data.dataloaders import CausalLMBlock as CausalLMBlock
     from .data.dataloaders import CausalLMDataLoaders as CausalLMDataLoaders
+    from .data.dataloaders import ChatBlock as ChatBlock
     from .data.report import Report as Report
     from .lm.causal_lm import CausalLM as CausalLM
     from .lm.causal_lm import load_lm as load_lm

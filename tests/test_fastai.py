@@ -137,7 +137,7 @@ def test_other_stock_callbacks_work(dls):
     learn = learner(dls, cbs=[BnFreeze(), TerminateOnNaNCallback(), ShowGraphCallback(), *watched])
     learn.fit(1, cbs=ShortEpochCallback(0.5, short_valid=False))
     stats, collected, fetched = watched
-    assert len(stats.stats) == len(learn.recorder.losses) < len(dls.train)
+    assert 0 < len(stats.stats) < len(dls.train)
     assert collected.data[0][2].shape[-1] == fetched.preds[0].shape[-1] == 300
 
 

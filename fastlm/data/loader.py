@@ -6,7 +6,7 @@
 __all__ = ['LOADER_KEYS', 'STORE_KEYS', 'check_keywords', 'make_store', 'Row', 'Selection', 'LoaderRows', 'plot_top_losses',
            'TokenLoader']
 
-# %% ../../nbs/data/06_loader.ipynb #5cb05e29
+# %% ../../nbs/data/06_loader.ipynb #ee8ceadf
 import random
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+import pandas as pd
 import torch
 from fastai.data.block import DataBlock
 from fastai.data.core import Datasets, TfmdDL
@@ -59,7 +60,7 @@ def make_store(tokenizer: TokenizerLike, options: Options) -> Store:
     tokenizer = load_tokenizer(tokenizer, options.pop("tokenizer_kwargs", None))
     return Store(tokenizer, reading, options.pop("max_len", None), options.pop("cache_dir", None))
 
-# %% ../../nbs/data/06_loader.ipynb #10988e0f
+# %% ../../nbs/data/06_loader.ipynb #17686e11
 def _drop_fastai_keywords(options: Options) -> None:
     for key in list(options):
         if key in ("drop_last", "n", "verbose", "process") or key.startswith("val_"):
@@ -78,10 +79,10 @@ def _check_summary(n_items: int, bs: int) -> None:
 
 
 def _block_items(dataset: Datasets) -> list[object]:
-    items = list(dataset.tls[0])
+    items = [item.to_dict() if isinstance(item, pd.Series) else item for item in dataset.tls[0]]
     return sorted(items) if all(isinstance(item, Path) for item in items) else items
 
-# %% ../../nbs/data/06_loader.ipynb #4d1f5295
+# %% ../../nbs/data/06_loader.ipynb #96658112
 @dataclass
 class Row:
     layout: Layout
@@ -113,13 +114,11 @@ class LoaderRows(TensorBase):
 
 
 @dispatch
-def plot_top_losses(
-    x: LoaderRows, y: Tensor, samples: L, outs: L, raws: Tensor, losses: Tensor, **options: Any
-) -> None:
+def plot_top_losses(x: LoaderRows, y: Tensor, samples: Any, outs: Any, raws: Any, losses: Any, **options: Any) -> None:
     guessed = torch.stack(list(outs.itemgot(0)))
     x.loader.show_results((x.as_subclass(Tensor), y), guessed, len(losses), losses=losses.tolist(), **options)
 
-# %% ../../nbs/data/06_loader.ipynb #c8460a59
+# %% ../../nbs/data/06_loader.ipynb #cf5a32ea
 class TokenLoader(TfmdDL):
     "Batches `(x, y)` of next-token targets."
 
@@ -262,6 +261,10 @@ class TokenLoader(TfmdDL):
         self.require_text()
         with self.fake_l.no_multiproc():
             return next(self.serve(self.batches(), range(1)))
+
+    def create_batch(self, b: object) -> tuple[Tensor, ...]:
+        "`DataBlock.summary` collates raw items, which are no rows here."
+        return self.one_batch()
 
     def decode(self, b: Sequence[Tensor]) -> tuple[Tensor, ...]:
         return LoaderRows(b[0], loader=self), *b[1:]

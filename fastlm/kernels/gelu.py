@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Gelu']
 
-# %% ../../nbs/kernels/06_gelu.ipynb #87fc5e6c
+# %% ../../nbs/kernels/06_gelu.ipynb #6a619313
 import math
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from .dropout import Context
+from ..runtime.basics import Context
 
 # %% ../../nbs/kernels/06_gelu.ipynb #19a7ce1b
 _A = math.sqrt(8 / math.pi)

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['tied_head']
 
-# %% ../../nbs/kernels/07_tied.ipynb #0df88757
+# %% ../../nbs/kernels/07_tied.ipynb #f9ca6d34
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
-from .dropout import Context
+from ..runtime.basics import Context
 
 # %% ../../nbs/kernels/07_tied.ipynb #cb0c390c
 class _Fork(torch.autograd.Function):

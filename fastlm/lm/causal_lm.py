@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ModelLike', 'CausalLM', 'load_lm']
 
-# %% ../../nbs/lm/07_causal_lm.ipynb #6a5ddde4
+# %% ../../nbs/lm/07_causal_lm.ipynb #c3082cb2
 import copy
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -20,7 +20,7 @@ from .network import Network
 from .scores import Scores, score_text
 from ..models.loading import check_causal, new_model, unwrapped
 from ..models.source import source_of
-from ..models.vocabulary import Model, fit_vocabulary
+from ..models.vocabulary import Model, add_stop_id, fit_vocabulary, stop_ids
 from ..runtime.basics import Options
 from ..runtime.devices import Device, best_device
 from ..runtime.messages import check_counts
@@ -28,11 +28,13 @@ from ..saving.card import Provenance, hub_name
 from ..saving.folder import finish_save
 from ..saving.opening import is_adapter_folder, load_adapters, open_saved
 from ..saving.pretrained import save_folder
+from ..text.conversations import Message
 from ..text.files import Found
 from ..text.splits import TextSource
+from ..tokens.templates import template_of
 from ..tokens.tokenizers import TokenizerLike, hub_options, id_count, load_tokenizer, locate, repair
 
-# %% ../../nbs/lm/07_causal_lm.ipynb #77eec9b3
+# %% ../../nbs/lm/07_causal_lm.ipynb #ac5c9ff6
 ModelLike: TypeAlias = "Model | PretrainedConfig | CausalLM | str | Path"
 
 
@@ -41,6 +43,7 @@ class CausalLM:
 
     _fitted: tuple[int, str] | None = None  # the tokenizer's state when `_n_ids` was counted
     _n_ids = 0
+    loaded_from = ""  # the name that was given, if any
 
     def __init__(self, model: ModelLike, tokenizer: TokenizerLike, model_kwargs: Options | None = None) -> None:
         self.tokenizer, options, adapter = load_tokenizer(tokenizer), model_kwargs or {}, None
@@ -51,7 +54,7 @@ class CausalLM:
             self.provenance.new = self.provenance.from_scratch = True
             model = new_model(model, self.tokenizer, options)
         elif isinstance(model, str | Path):
-            adapter = locate(model)
+            adapter = self.loaded_from = locate(model)
             model, self.provenance = open_saved(model, options)
         elif isinstance(model, Network):
             model = model.hf
@@ -133,10 +136,37 @@ class CausalLM:
         yield from [prompt] if prompt and include_prompt else []
         yield from pieces
 
+    def use_template(self, template: str) -> None:
+        "Chat through `template` from now on, and stop at its end of turn, here and wherever the model is loaded."
+        if template != template_of(self.tokenizer).text or not self.tokenizer.chat_template:
+            self.tokenizer.chat_template = template
+        for token in template_of(self.tokenizer).end_ids:
+            add_stop_id(unwrapped(self.model), token)
+
+    def chat(
+        self,
+        messages: str | Sequence[Message],
+        system: str | None = None,
+        stream: bool = False,
+        *,
+        tools: list[object] | None = None,
+        **options: Any,
+    ) -> Any:
+        "The answer to a question or a list of messages; with `stream`, its pieces. `options` are `generate`'s."
+        template = template_of(self.tokenizer)
+        ends = [self.tokenizer.eos_token_id, *stop_ids(self.model), *template.end_ids]
+        options = {"eos_token_id": ends} | options | {"include_prompt": False, "verbatim": True}
+        prompt = template.prompt(messages, system, tools)
+        # Some templates put a space between their header and the answer.
+        if stream:
+            return (piece if i else piece.removeprefix(" ") for i, piece in enumerate(self.stream(prompt, **options)))
+        answers = self.generate(prompt, **options)
+        return answers.removeprefix(" ") if isinstance(answers, str) else [text.removeprefix(" ") for text in answers]
+
     def evaluate(
         self, source: TextSource | Found, seq_len: int | None = None, stride: int | None = None, **read_options: Any
     ) -> Evaluation:
-        "Score a `Path` (file or folder), a text or a list of texts, in windows of `seq_len` that start `stride` apart."
+        "Score a `Path`, a text, texts, conversations or a loader, in windows of `seq_len` that start `stride` apart."
         self._refit()
         return evaluate(Network(self.model), self.tokenizer, source, seq_len, stride, read_options)
 

@@ -59,7 +59,7 @@ def _use_quick_top_p(model: Model, options: Options) -> None:
     options["logits_processor"] += [TemperatureLogitsWarper(options["temperature"]), *top_k, _TopP(options["top_p"])]
     options.update(temperature=1.0, top_k=0, top_p=1.0)
 
-# %% ../../nbs/lm/02_generation.ipynb #b9a21d9d
+# %% ../../nbs/lm/02_generation.ipynb #ada05deb
 @dataclass
 class _Row:
     ids: list[int]
@@ -117,6 +117,7 @@ class Generator:
         ends = options.pop("eos_token_id", [tokenizer.eos_token_id, *_listed(model.generation_config.eos_token_id)])
         self.ends = sorted({i for i in _listed(ends) if 0 <= i < n_rows(model)})
         self.n_ids = n_ids
+        self.verbatim = options.pop("verbatim", False)  # the prompt is a template's, which writes its own start
         self.markers = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.shown_stops = [self._unmarked(stop) + "\0" * (self._unmarked(stop) != stop) for stop in self.stops]
         self.state = None if seed is None else torch.Generator(model.device).manual_seed(seed).get_state()
@@ -136,7 +137,8 @@ class Generator:
     def row(self, prompt: str) -> _Row:
         if not isinstance(prompt, str):
             raise TypeError(f"A prompt is a str, not {type(prompt).__name__}.")
-        ids = with_start(added_bos(self.tokenizer), encode(self.tokenizer, clean(prompt))) or [start_id(self.tokenizer)]
+        ids = encode(self.tokenizer, prompt if self.verbatim else clean(prompt))
+        ids = with_start([] if self.verbatim else added_bos(self.tokenizer), ids) or [start_id(self.tokenizer)]
         if self.context and len(ids) >= self.context:
             notice(
                 f"The prompt has {len(ids)} tokens and the context holds {self.context}, so the model sees only its "

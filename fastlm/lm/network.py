@@ -5,15 +5,20 @@
 # %% auto #0
 __all__ = ['has_plain_head', 'has_extra_loss', 'Network']
 
-# %% ../../nbs/lm/01_network.ipynb #b15c0682
+# %% ../../nbs/lm/01_network.ipynb #d6674072
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
 from ..data.layouts import IGNORE, row_length
 from ..kernels.attention import no_padding
-from ..kernels.loss import head_scores, logit_scores
+from ..kernels.loss import head_scores, logit_scores, scored_places
+from ..kernels.switching import faster_kernels
+from ..kernels.unpadded import can_unpad
 from ..models.loading import evaluating, quiet_transformers, unwrapped
 from ..models.vocabulary import Model, n_rows
+from ..runtime.distributed import T
 
 # %% ../../nbs/lm/01_network.ipynb #28b14a82
 def has_plain_head(model: Model) -> bool:
@@ -47,11 +52,12 @@ def has_extra_loss(model: Model) -> bool:
         out = model(input_ids=ids, labels=torch.full_like(ids, IGNORE), num_items_in_batch=1, use_cache=False)
     return getattr(out, "aux_loss", None) is not None or bool(out.loss is not None and out.loss > 0)
 
-# %% ../../nbs/lm/01_network.ipynb #0cc26a89
+# %% ../../nbs/lm/01_network.ipynb #a0b7c7da
 class Network(nn.Module):
     "A Hugging Face causal model that maps ids to a plain tensor of logits."
 
     extra_loss = False
+    _unpads: bool | None = None
 
     def __init__(self, model: Model) -> None:
         super().__init__()
@@ -81,14 +87,32 @@ class Network(nn.Module):
     def scores(self, x: Tensor, y: Tensor, k: int = 0, skip: int = 0) -> list[Tensor]:
         "`logit_scores`' four tensors, for each position after the first `skip`."
         if self.plain_head:
-            return self.scores_from(self.hidden(x)[:, skip:], None, y[:, skip:], k)
+            return self.run(lambda: self.scores_from(self.hidden(x)[:, skip:], None, y[:, skip:], k))
         return self.scores_from(None, self(x)[:, skip:], y[:, skip:], k)
 
-    def scores_from(self, hidden: Tensor | None, logits: Tensor | None, y: Tensor, k: int = 0) -> list[Tensor]:
-        "The same from `logits`, or else from `hidden` states."
+    def scores_from(
+        self, hidden: Tensor | None, logits: Tensor | None, y: Tensor, k: int = 0, sparse: bool = False
+    ) -> list[Tensor]:
+        "The same from `logits`, or else from `hidden` states, with the head run only where `y` is scored."
+        targets = y.flatten()
         if logits is not None:
-            flat = logit_scores(logits.flatten(0, -2), y.flatten(), k)
+            return [tensor.unflatten(0, y.shape) for tensor in logit_scores(logits.flatten(0, -2), targets, k)]
+        assert hidden is not None
+        hidden, places = hidden.flatten(0, -2), scored_places(targets, sparse)
+        if places is None:
+            flat = head_scores(hidden, self.head.weight, self.head.bias, targets, k)
         else:
-            assert hidden is not None
-            flat = head_scores(hidden.flatten(0, -2), self.head.weight, self.head.bias, y.flatten(), k)
+            scored = head_scores(hidden[places], self.head.weight, self.head.bias, targets[places], k)
+            flat = [each.new_zeros(len(targets), *each.shape[1:]).index_copy(0, places, each) for each in scored]
         return [tensor.unflatten(0, y.shape) for tensor in flat]
+
+    def unpads(self) -> bool:
+        "Whether rows may be run without their padding."
+        if self._unpads is None:
+            with faster_kernels(self.hf):
+                self._unpads = self.plain_head and not self.extra_loss and self.run(lambda: can_unpad(self.hf))
+        return self._unpads
+
+    def run(self, work: Callable[[], T]) -> T:
+        "`work`, which uses parts of the model. A sharded model has its own way to gather them for it."
+        return getattr(unwrapped(self.hf), "with_weights", lambda work: work())(work)

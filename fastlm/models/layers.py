@@ -48,11 +48,11 @@ def layer_groups(model: nn.Module) -> list[list[nn.Parameter]]:
             groups[group].append(p)
     return [group for group in groups if group]
 
-# %% ../../nbs/models/06_layers.ipynb #88fdfb49
-def dropout_rates(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
+# %% ../../nbs/models/06_layers.ipynb #424bab92
+def dropout_rates(model: nn.Module, adapters: bool = False) -> Iterator[tuple[str, nn.Module, str]]:
     "Each dropout rate: its full name, its module and its attribute."
     for name, module in model.named_modules():
-        if "lora_dropout" in name:
+        if "lora_dropout" in name and not adapters:
             continue
         if isinstance(module, nn.Dropout):
             yield name, module, "p"
@@ -61,11 +61,11 @@ def dropout_rates(model: nn.Module) -> Iterator[tuple[str, nn.Module, str]]:
                 yield f"{name}.{key}", module, key
 
 
-def scale_dropout(model: nn.Module, drop_mult: float) -> None:
-    "Set every dropout rate to `drop_mult` times the model's own."
+def scale_dropout(model: nn.Module, drop_mult: float, adapters: bool = False) -> None:
+    "Set every dropout rate to `drop_mult` times the model's own; with `adapters`, theirs too."
     rates = [
         (module, key, vars(module).setdefault("_fastlm_rates", {}).setdefault(key, getattr(module, key)))
-        for _, module, key in dropout_rates(model)
+        for _, module, key in dropout_rates(model, adapters)
     ]
     highest = max((rate for _, _, rate in rates), default=0)
     if not (drop_mult >= 0 and drop_mult * highest < 1):

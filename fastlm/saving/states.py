@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STATE_FORMAT', 'DamagedState', 'plain', 'write_state', 'check_format', 'read_state']
 
-# %% ../../nbs/saving/02_states.ipynb #acfb0d90
+# %% ../../nbs/saving/02_states.ipynb #eec5eec1
 import json
 import zlib
 from collections.abc import Mapping
@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 from fastcore.foundation import L
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from ..runtime.basics import Options
@@ -72,7 +72,7 @@ def _checksum(structure: str, tensors: dict[str, Tensor]) -> str:
         crc = zlib.crc32(tensors[name].cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data, crc)
     return str(crc)
 
-# %% ../../nbs/saving/02_states.ipynb #e00bb96e
+# %% ../../nbs/saving/02_states.ipynb #4e347b08
 def write_state(path: Path, state: Options) -> None:
     tensors: dict[str, Tensor] = {}
     structure = json.dumps(_flatten(plain(state), tensors))
@@ -80,7 +80,7 @@ def write_state(path: Path, state: Options) -> None:
     with write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as draft:
-            write_in_groups(tensors.items(), draft, lambda group: save_file(group, draft, metadata))
+            write_in_groups(tensors.items(), draft, lambda group: safetensors.torch.save_file(group, draft, metadata))
 
 
 def check_format(version: int, path: object) -> None:

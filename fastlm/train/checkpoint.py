@@ -70,7 +70,7 @@ def _identity(learn: Learner) -> Options:
     )
     return identity(learn.lm.model, learn.dls) | {"frozen base model": zlib.crc32(frozen)}
 
-# %% ../../nbs/train/16_checkpoint.ipynb #f222d728
+# %% ../../nbs/train/16_checkpoint.ipynb #3a82c0ee
 def _schedule(learn: Learner) -> Options:
     "What decides the course of the fit that is about to start."
     fit, train = learn.current_fit, learn.dls.train
@@ -83,6 +83,8 @@ def _schedule(learn: Learner) -> Options:
         "schedule's steps an epoch": fit.per_epoch,
         "rows a step (bs × accum_steps × processes)": fit.rows,
         "seq_len": train.seq_len,
+        "train_on": getattr(train.store, "train_on", None),
+        "beta": getattr(learn.objective, "beta", None),
         "seed": train.seed,
         "shuffle": train.shuffle,
         "optimizer": type(learn.opt).__name__,

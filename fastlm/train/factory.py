@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ['causal_lm_learner']
 
-# %% ../../nbs/train/15_factory.ipynb #7b84a1cb
+# %% ../../nbs/train/15_factory.ipynb #5f3b3566
 from contextlib import suppress
 from typing import Any
 
 import torch
 from fastai.data.core import DataLoaders
 
+from ..data.chat_layouts import Pairs
+from ..data.layouts import Layout
 from ..data.loader import TokenLoader
 from ..lm.causal_lm import CausalLM, ModelLike
 from ..models.layers import layer_groups
@@ -20,12 +22,13 @@ from ..models.lora import Lora, add_adapters
 from ..models.vocabulary import Model, n_rows
 from ..runtime.basics import Options
 from ..runtime.devices import capabilities
-from ..runtime.messages import warn
+from ..runtime.messages import InputError, option, warn
 from .learner import CausalLMLearner
-from .objectives import NextToken, sampler_for
+from .objectives import NextToken, Objective, sampler_for
 from .precision import Precision
+from .preference import Preference
 
-# %% ../../nbs/train/15_factory.ipynb #6cb9093b
+# %% ../../nbs/train/15_factory.ipynb #17e92b3f
 def _make_trainable(lm: CausalLM, lora: "Lora | None", base_format: str) -> None:
     if lora:
         lm.model = add_adapters(lm.model, lora)
@@ -37,6 +40,14 @@ def _make_trainable(lm: CausalLM, lora: "Lora | None", base_format: str) -> None
         p.requires_grad_(id(p) in trainable)
 
 
+def _objective(layout: Layout, n_ids: int, sampled_softmax: bool, beta: float) -> Objective:
+    if not isinstance(layout, Pairs):
+        return NextToken(sampler_for(layout.stream, n_ids) if sampled_softmax else None)
+    if sampled_softmax:
+        raise InputError(f"Preferences need exact log-probabilities. Leave out {option('sampled_softmax')}.")
+    return Preference(beta)
+
+
 def _recompute_blocks(model: Model) -> None:
     # The second is its earlier name.
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
@@ -45,7 +56,7 @@ def _recompute_blocks(model: Model) -> None:
     with suppress(AttributeError):
         model.disable_input_require_grads()
 
-# %% ../../nbs/train/15_factory.ipynb #d36f7206
+# %% ../../nbs/train/15_factory.ipynb #7f9f2fb0
 def causal_lm_learner(
     dls: DataLoaders,
     model: "ModelLike | None" = None,
@@ -59,6 +70,7 @@ def causal_lm_learner(
     compile: bool | Options = False,
     grad_checkpoint: bool = False,
     model_kwargs: Options | None = None,
+    beta: float = 0.1,
     **learner_kwargs: Any,
 ) -> CausalLMLearner:
     "A fastai Learner that trains `model` on `dls`. It starts unfrozen."
@@ -75,11 +87,10 @@ def causal_lm_learner(
     _make_trainable(lm, lora, asked.on(dls.device) if capabilities(dls.device).half_by_default else "fp32")
     if grad_checkpoint:
         _recompute_blocks(unwrapped(lm.model))
-    objective = NextToken(sampler_for(dls.train.dataset.stream, n_rows(lm.model)) if sampled_softmax else None)
     learn = CausalLMLearner(
         dls,
         lm,
-        objective=objective,
+        objective=_objective(dls.train.dataset, n_rows(lm.model), sampled_softmax, beta),
         precision=asked,
         drop_mult=drop_mult,
         accum_steps=accum_steps,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Prediction', 'Forward']
 
-# %% ../../nbs/train/03_forward.ipynb #1fac78ac
+# %% ../../nbs/train/03_forward.ipynb #a105d1a1
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -13,12 +13,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ..data.layouts import row_length
 from ..kernels.loss import LogitGrads, gpu_logit_grads
 from ..kernels.tied import tied_head
+from ..kernels.unpadded import unpadded_hidden
 from ..lm.network import Network
 from ..runtime.basics import Options
 
-# %% ../../nbs/train/03_forward.ipynb #8c93d2f6
+# %% ../../nbs/train/03_forward.ipynb #661bd67e
 @dataclass
 class Prediction:
     "The output of `network` for one micro-batch: `hidden` states, or `logits` at once."
@@ -28,6 +30,7 @@ class Prediction:
     weight: Tensor | None = None  # the head's, as the fused loss is to use it
     logits: Tensor | None = None  # [rows, tokens, vocabulary]
     extra_loss: Tensor | int = 0  # such as a router's balance
+    sparse: bool = False  # most positions are not scored
 
     def full_logits(self) -> Tensor:
         if self.logits is None:
@@ -39,15 +42,16 @@ class Prediction:
     def scores(self, y: Tensor) -> list[Tensor]:
         "Each target's log-probability, and whether it was the best guess."
         with torch.no_grad():
-            return self.network.scores_from(self.hidden, self.logits, y)[:2]
+            return self.network.scores_from(self.hidden, self.logits, y, sparse=self.sparse)[:2]
 
-# %% ../../nbs/train/03_forward.ipynb #479075f8
+# %% ../../nbs/train/03_forward.ipynb #62eada10
 class Forward(nn.Module):
-    "Runs `network`. `compile` is True, or `torch.compile`'s options."
+    "Runs `network`, with `unpad` on the distinct tokens alone. `compile` is True, or `torch.compile`'s options."
 
-    def __init__(self, network: Network, compile: bool | Options = False) -> None:
+    def __init__(self, network: Network, compile: bool | Options = False, unpad: bool = False) -> None:
         super().__init__()
         self.network, self.compiled = network, bool(compile)
+        self.unpad = unpad and not compile  # every batch would have a new shape
         self.logits: Callable[[Tensor], Tensor] = network.__call__
         self.hidden: Callable[[Tensor], Tensor] = network.hidden
         self.logit_grads: LogitGrads = gpu_logit_grads
@@ -59,10 +63,11 @@ class Forward(nn.Module):
 
     def forward(self, work: Callable[[], Tensor]) -> Tensor:
         "A wrapper must see every use of the weights, so the whole way from ids to loss runs inside this call."
-        return work()
+        return self.network.run(work)
 
     def predict(self, x: Tensor, y: Tensor | None, with_logits: bool) -> Prediction:
         network = self.network
+        x, y = x.flatten(0, -2), y if y is None else y.flatten(0, -2)  # pairs are rows too
         if network.extra_loss and y is not None and torch.is_grad_enabled():
             logits, extra_loss = network.with_extra_loss(x, y)
             return Prediction(network, logits=logits.float(), extra_loss=extra_loss)
@@ -71,4 +76,5 @@ class Forward(nn.Module):
         weight, embedding = network.head.weight, network.hf.get_input_embeddings()
         plain = self.compiled or not torch.is_grad_enabled()
         with nullcontext(weight) if plain else tied_head(embedding, weight) as weight:
-            return Prediction(network, self.hidden(x), weight)
+            hidden = unpadded_hidden(network.hf, x, row_length(y)) if self.unpad else None
+            return Prediction(network, self.hidden(x) if hidden is None else hidden, weight, sparse=self.unpad)

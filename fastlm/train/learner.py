@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['P', 'R', 'Callbacks', 'split_layers', 'CausalLMLearner']
 
-# %% ../../nbs/train/14_learner.ipynb #ff602033
+# %% ../../nbs/train/14_learner.ipynb #94083c3a
 import copy
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -42,6 +42,8 @@ from fastcore.basics import PrettyString
 from fastcore.foundation import L
 from torch import Tensor, nn
 
+from ..data.chat_layouts import Pairs
+from ..data.chat_loader import ChatLoader
 from ..data.layouts import IGNORE, Batch
 from ..data.loader import TokenLoader
 from ..kernels.switching import faster_kernels, keeping_memory
@@ -64,7 +66,9 @@ from .metrics import TokenMetric, Validation, token_metrics
 from .objectives import NextToken, Objective, TokenLoss
 from .optimizer import FusedAdamW, Rates, update
 from .precision import Precision, unscaled
+from .preference import Preference
 from .records import CardRecord
+from .start import Start
 from .state import EXPORT_FORMAT, File, export_learner, load_into, save_learner
 from .stock import abort, adapted, asked_accum_steps, asked_precision, check_monitors, loggers, tell
 
@@ -95,12 +99,13 @@ def _out_of_memory(rows: int, width: int) -> torch.OutOfMemoryError:
         f"{option('lora', 8)}, or lower {option('seq_len')}."
     )
 
-# %% ../../nbs/train/14_learner.ipynb #4fc39ce2
+# %% ../../nbs/train/14_learner.ipynb #669d1215
 class CausalLMLearner(Learner):
     "A fastai Learner that trains `lm` on `dls`. `causal_lm_learner` makes one from names."
 
     current_fit: Fit | None = None
     prediction: Prediction | None = None  # of the current micro-batch
+    start: Start | None = None
     tokens_per_second: float | None = None
     _figures: dict[str, Tensor] | None = None
     dl: Any
@@ -123,21 +128,22 @@ class CausalLMLearner(Learner):
         if (grad_clip or 0) < 0:
             raise ValueError(f"grad_clip is the largest gradient norm, or None for no clipping; not {grad_clip}.")
         self.lm = lm
-        self.objective = objective or NextToken()
+        self.objective = objective or (Preference() if isinstance(dls.train.dataset, Pairs) else NextToken())
         self.precision = precision or Precision()
-        self.drop_mult = float(drop_mult)
+        self.drop_mult = float(drop_mult) if self.objective.dropout else 0.0
         self.accum_steps = accum_steps
         self.grad_clip = grad_clip
         self.compile = compile
-        scale_dropout(lm.model, drop_mult)
+        scale_dropout(lm.model, self.drop_mult, adapters=not self.objective.dropout)
         settings = {"loss_func": TokenLoss(), "opt_func": FusedAdamW, "splitter": split_layers, "train_bn": False}
-        settings |= default_settings(lm)
+        settings |= default_settings(lm, dls.train.dataset)
         if learner_kwargs.get("splitter") and isinstance(settings["lr"], list):
             settings["lr"] = slice(3e-3)  # the groups are the user's
         settings |= {name: value for name, value in learner_kwargs.items() if value is not None}
         super().__init__(dls, Network(lm.model.to(dls.device)), **settings)
         self.add_cb(CardRecord())
         self._check_loaders()
+        self.start = Start(lm)
 
     def __repr__(self) -> str:
         steps = self.lm.provenance.settings.get("steps", 0)
@@ -145,6 +151,7 @@ class CausalLMLearner(Learner):
 
     generate = _of_lm(CausalLM.generate)
     stream = _of_lm(CausalLM.stream)
+    chat = _of_lm(CausalLM.chat)
     score = _of_lm(CausalLM.score)
     evaluate = _of_lm(CausalLM.evaluate)
     save_pretrained = _of_lm(CausalLM.save_pretrained)
@@ -193,6 +200,9 @@ class CausalLMLearner(Learner):
     @property
     def scaler(self) -> torch.amp.GradScaler | None:
         return asked_precision(self.cbs, self.precision).scaler(self.dls.device)
+
+    def autocast(self) -> AbstractContextManager[object]:
+        return asked_precision(self.cbs, self.precision).autocast(self.dls.device)
 
     def _use(self, precision: Precision) -> "CausalLMLearner":
         precision.on(self.dls.device)
@@ -348,6 +358,10 @@ class CausalLMLearner(Learner):
                 f"The loaders' tokenizer ({len(theirs)} ids) is not the one that the model was fitted to ({rows} "
                 "rows). Make a new learner with causal_lm_learner(dls, learn.lm.model)."
             )
+        if isinstance(self.dls.train.dataset, Pairs) != isinstance(self.objective, Preference):
+            raise ValueError("Preferences have a learner of their own. Make one with causal_lm_learner(dls, learn.lm).")
+        if isinstance(self.dls.train, ChatLoader):
+            self.lm.use_template(self.dls.train.store.template.text)
         for dl in self.dls.loaders:
             if isinstance(dl, TokenLoader):
                 dl.fit_context(context_length(self.lm.model))
@@ -358,15 +372,18 @@ class CausalLMLearner(Learner):
         join(self.dls.device)
         self.model.to(self.dls.device)
 
+    def _forward(self, compile: bool | Options = False) -> Forward:
+        pays = self.dls.train.dataset.unpads_on(self.dls.device) and not self.needs_logits()
+        return Forward(self.model, compile, unpad=pays and self.model.unpads())
+
     def _plan(self, n_epoch: int, start_epoch: int) -> Fit:
         train = self.dls.train
         rows = train.bs * asked_accum_steps(self.cbs, train.bs, self.accum_steps) * world_size()
         per_pass = len(train.batches(rows))
         asked = next((cb for cb in self.cbs if isinstance(cb, Steps)), Steps())
         per_epoch = asked.every or asked.total or per_pass
-        fit = Fit(
-            asked.total or n_epoch * per_pass, per_epoch, rows, Health(train.device), Forward(self.model, self.compile)
-        )
+        fit = Fit(asked.total or n_epoch * per_pass, per_epoch, rows, Health(train.device), self._forward(self.compile))
+        fit.grouping = "random" if fit.forward.unpad else "alternating"
         fit.by_steps = bool(asked.total or asked.every)
         fit.first = fit.done = start_epoch * (per_epoch if asked.total else per_pass)
         fit.first_epoch = fit.first // per_epoch
@@ -498,7 +515,7 @@ class CausalLMLearner(Learner):
 
     def _predict_and_score(self, forward: Forward, with_logits: bool, expected: Tensor) -> Tensor:
         self.prediction = self._figures = None
-        with asked_precision(self.cbs, self.precision).autocast(self.dls.device):
+        with self.autocast():
             self.prediction = forward.predict(self.xb[0], self.yb[0] if self.yb else None, with_logits)
             self("after_pred")
             if not self.yb:
@@ -508,7 +525,8 @@ class CausalLMLearner(Learner):
         return self.loss_grad + self.prediction.extra_loss
 
     def _valid_batch(self) -> None:
-        self._predict_and_score(Forward(self.model), self.needs_logits(), torch.ones(()))
+        forward = self._forward()
+        forward(lambda: self._predict_and_score(forward, self.needs_logits(), torch.ones(())))
         self("after_loss")
 
     def _step(self) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Objective', 'TokenLoss', 'NextToken', 'sampler_for']
 
-# %% ../../nbs/train/04_objectives.ipynb #5df90b78
+# %% ../../nbs/train/04_objectives.ipynb #e75f4642
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 
@@ -18,15 +18,17 @@ from ..data.layouts import IGNORE, Batch
 from ..kernels.loss import Sampler, head_loss
 from ..runtime.basics import Options
 from ..runtime.distributed import world_size
+from ..tokens.packs import ID_BITS
 from ..tokens.stream import Stream
 from .forward import Prediction
 
-# %% ../../nbs/train/04_objectives.ipynb #89522c76
+# %% ../../nbs/train/04_objectives.ipynb #b300e428
 class Objective(ABC):
     "What a learner minimises."
 
     metrics: tuple[str, ...] = ()  # the names of `figures`
     sampler: Sampler | None = None
+    dropout = True  # whether the model may use any
 
     @abstractmethod
     def count(self, y: Tensor) -> Tensor:
@@ -69,7 +71,7 @@ class TokenLoss(nn.Module):
     def decodes(self, scores: Tensor) -> Tensor:
         return scores.argmax(-1)
 
-# %% ../../nbs/train/04_objectives.ipynb #9882decc
+# %% ../../nbs/train/04_objectives.ipynb #18b47c6d
 class NextToken(Objective):
     "The mean cross-entropy of the scored tokens; with a `sampler`, trained against part of the vocabulary."
 
@@ -91,7 +93,7 @@ class NextToken(Objective):
         head: tuple[Tensor, Tensor | None, Tensor] = prediction.weight, prediction.network.head.bias, y
         if self.sampler:
             head = self.sampler(*head)
-        return head_loss(prediction.hidden, *head, expected, learn.current_fit.forward.logit_grads)
+        return head_loss(prediction.hidden, *head, expected, learn.current_fit.forward.logit_grads, prediction.sparse)
 
     def _through_logits(self, loss_func: Callable[[Tensor, Tensor], Tensor], logits: Tensor, y: Tensor) -> Tensor:
         if type(loss_func) is not TokenLoss:
@@ -107,10 +109,10 @@ class NextToken(Objective):
         count = self.count(*learn.yb).clamp(min=1)
         return {"accuracy": right.sum() / count, "perplexity": -logprobs.sum() / count}
 
-# %% ../../nbs/train/04_objectives.ipynb #e1b7206b
+# %% ../../nbs/train/04_objectives.ipynb #b3ed8001
 def sampler_for(stream: Stream, n_ids: int) -> Sampler:
     "A sampler that knows how often each id occurs, in at most 16 million tokens spread over `stream`."
     counts, span = np.zeros(n_ids, np.int64), 1 << 18
     for start in range(0, len(stream), max(span, len(stream) // 64)):
-        counts += np.bincount(stream.read(start, start + span), minlength=n_ids)
+        counts += np.bincount(stream.read(start, start + span) & ID_BITS, minlength=n_ids)
     return Sampler(torch.from_numpy(counts))

@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['SampleCallback']
 
-# %% ../../nbs/train/17_samples.ipynb #ca3c169f
+# %% ../../nbs/train/17_samples.ipynb #7a5d048c
 from collections.abc import Sequence
 
 from fastai.callback.core import Callback
 
+from ..data.chat_loader import ChatLoader
 from ..runtime.basics import is_main_process
 from ..runtime.messages import check_counts, say
 
-# %% ../../nbs/train/17_samples.ipynb #dd08ab2c
+# %% ../../nbs/train/17_samples.ipynb #c26d5982
 class SampleCallback(Callback):
-    "Print a continuation of each of `prompts` every `every_steps` steps. `options` go to `generate`."
+    "Print a continuation of each of `prompts`, or an answer, every `every_steps` steps. `options` go to `generate`."
 
     order, run_valid = 90, False
 
@@ -26,9 +27,12 @@ class SampleCallback(Callback):
         self.samples: list[tuple[int, list[str]]] = []
 
     def after_batch(self) -> None:
-        if self.train_iter % self.every_steps or self.searching or not is_main_process():
+        if self.train_iter % self.every_steps or self.searching:
             return
-        texts = self.learn.generate(self.prompts, **self.options)
+        if isinstance(self.dls.train, ChatLoader):
+            texts = [f"{prompt}\n{self.lm.chat(prompt, **self.options)}" for prompt in self.prompts]
+        else:
+            texts = self.lm.generate(self.prompts, **self.options)
         self.samples.append((self.train_iter, texts))
-        for text in texts:
+        for text in texts if is_main_process() else []:
             say(f"[step {self.train_iter}] {text}")
