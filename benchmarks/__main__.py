@@ -5,15 +5,22 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import corpus, recipes, scaling, speed
+from benchmarks import chats, corpus, defaults, recipes, scaling, speed
 
 ALL = [
     speed.training,
     speed.no_dropout,
     speed.large_batches,
     speed.memory,
-    speed.time_to_loss,
+    defaults.against_defaults,
+    defaults.tuned,
+    chats.conversations,
+    chats.long_conversations,
+    chats.preferences,
+    chats.many_conversations,
+    chats.raschka,
     speed.inference,
+    speed.generating,
     speed.overhead,
     corpus.tokenizing,
     corpus.tokenizing_code,
@@ -26,6 +33,8 @@ ALL = [
     scaling.sampled_softmax,
     scaling.lora,
     scaling.processes,
+    scaling.four_bits,
+    scaling.sharding,
 ]
 
 
@@ -36,7 +45,9 @@ def main() -> None:
         "python -m benchmarks", epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument(
-        "data", type=Path, help="a folder with tinyshakespeare.txt, wikitext-2-test.txt and eca-de-queiros/"
+        "data",
+        type=Path,
+        help="a folder with tinyshakespeare.txt, wikitext-2-test.txt, instructions.json and eca-de-queiros/",
     )
     parser.add_argument("names", nargs="*", help="default: all")
     parser.add_argument("--repeats", type=int, default=3, help="turns of each contender in the timed benchmarks")

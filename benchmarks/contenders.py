@@ -1,7 +1,9 @@
 """The same training job for fastlm and each peer: the same tokens, precision, AdamW, and clipping at 1."""
 
+import json
 import os
 import statistics
+import subprocess
 import time
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -204,27 +206,46 @@ def validate(who: str, data: str, batches: int = 6 if DEVICE == "cpu" else 32) -
     return {"tokens/s": rows.numel() / (now() - start)}
 
 
-def generate(who: str, data: str, n: int = 100) -> dict[str, float]:
+def generate(who: str, data: str, n: int = 100, greedy: bool = False) -> dict[str, float]:
     from fastlm import load_lm
 
     job, prompt = Job(data), "It was late when"
     lm, ticks = load_lm(job.model, job.tokenizer), [mark()]
     for _ in range(4):
         if who == "fastlm":
-            lm.generate(prompt, n, min_new_tokens=n)
+            lm.generate(prompt, n, 0 if greedy else 0.8, min_new_tokens=n)
         else:
             out = job.model.generate(
                 **job.tokenizer(prompt, return_tensors="pt").to(DEVICE),
                 max_new_tokens=n,
                 min_new_tokens=n,
-                do_sample=True,
-                temperature=0.8,
-                top_k=0,
-                top_p=0.95,
+                **{} if greedy else {"do_sample": True, "temperature": 0.8, "top_k": 0, "top_p": 0.95},
             )
             job.tokenizer.decode(out[0])
         ticks.append(mark())
     return {"tokens/s": rate(ticks, n)}
+
+
+def llama_cpp(dtype: str) -> dict[str, float]:
+    from fastlm import load_lm
+
+    file = load_lm(MODEL).save_gguf("model.gguf", dtype)
+    command = [
+        "llama-bench",
+        "-m",
+        file,
+        "-p",
+        "0",
+        "-n",
+        "100",
+        "-r",
+        "3",
+        "-t",
+        str(torch.get_num_threads()),
+        "-o",
+        "json",
+    ]
+    return {"tokens/s": json.loads(subprocess.run(command, capture_output=True, check=True).stdout)[0]["avg_ts"]}
 
 
 def loop_share(data: str) -> dict[str, float]:

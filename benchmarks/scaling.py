@@ -79,3 +79,42 @@ def processes(data: str, repeats: int) -> None:
     }
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     compare(in_turn(repeats, {"one": job, "two": job | {"launcher": launcher}}), "tokens/s", "one")
+
+
+def four_bits(data: str, repeats: int) -> None:
+    "memory of LoRA on gpt2-medium with the base in fp32 and in four bits"
+    for quantize in (None, "4bit"):
+        print(
+            quantize or "fp32",
+            run("scaling.memory_of_a_fit", data=data, model="openai-community/gpt2-medium", lora=8, quantize=quantize),
+        )
+
+
+def sharding(data: str, repeats: int) -> None:
+    "memory of one process that trains gpt2 with shard=True, among 1, 2 and 4"
+    for n in (1, 2, 4):
+        launcher = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--nproc-per-node={n}"]
+        print(n, run("scaling.memory_of_a_fit", launcher, data=data, model="gpt2", shard=True))
+
+
+def memory_of_a_fit(data: str, model: str, **options: Any) -> dict[str, float]:
+    "Over two steps of 1 × 64: the bytes of this process's weights, gradients and moments, and its own resident memory."
+    import psutil
+    from fastai.callback.core import Callback, CancelFitException
+
+    from fastlm import CausalLMDataLoaders, causal_lm_learner
+    from fastlm.runtime.distributed import local
+
+    def measure(cb: Callback) -> None:
+        params, memory = list(cb.model.parameters()), psutil.Process().memory_info()
+        moments = [value for state in cb.opt.state.values() for value in state.values() if hasattr(value, "nbytes")]
+        tensors = [*params, *(p.grad for p in params if p.grad is not None), *moments]
+        found["tensors_mb"] = sum(local(tensor).nbytes for tensor in tensors) / 1e6
+        found["private_mb"] = (memory.rss - memory.shared) / 1e6
+        if cb.train_iter == 1:
+            raise CancelFitException
+
+    found: dict[str, float] = {}
+    dls = CausalLMDataLoaders.from_file(Path(data, "tinyshakespeare.txt"), model, bs=1, seq_len=64)
+    causal_lm_learner(dls, **options).fit_steps(2, cbs=Callback(after_step=measure))
+    return found

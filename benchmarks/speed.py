@@ -1,5 +1,7 @@
 """Speed and memory beside the peers: distilgpt2, fp32, tinyshakespeare.txt."""
 
+import shutil
+
 from benchmarks.harness import compare, in_turn, median, run, table
 
 CONTENDERS = ("fastlm", "trainer", "trl", "fastai", "compiled_loop")
@@ -55,29 +57,19 @@ def memory(data: str, repeats: int) -> None:
         compare(results, "tokens/s", "trainer")
 
 
-def time_to_loss(data: str, repeats: int) -> None:
-    "training time of the shortest schedule, in fives of steps, that ends at validation loss 3.82"
-    fast = {"dropout": 0.0, "options": {"sampled_softmax": True}}
-    rows = []
-    for who, steps, settings in [("fastlm", 40, fast), ("trainer", 50, {})]:
-        reached: dict[int, bool] = {}
-        while steps > 0 and steps not in reached:
-            result = run(**_train(data, who, steps=steps, validate=True, **settings))
-            reached[steps] = result["loss"] <= 3.82
-            rows.append([who, steps, result["loss"], result["seconds"], "reached" * reached[steps]])
-            steps += -5 if reached[steps] else 5
-    table(["", "steps", "validation loss", "seconds", ""], rows)
-
-
 def inference(data: str, repeats: int) -> None:
-    "validation beside Trainer, and sampling beside transformers' generate"
-    for job, peer in [("validate", "trainer"), ("generate", "transformers")]:
-        print(f"{job}\n")
-        compare(
-            in_turn(repeats, {who: {"job": f"contenders.{job}", "who": who, "data": data} for who in ("fastlm", peer)}),
-            "tokens/s",
-            peer,
-        )
+    "validation beside Trainer"
+    jobs = {who: {"job": "contenders.validate", "who": who, "data": data} for who in ("fastlm", "trainer")}
+    compare(in_turn(repeats, jobs), "tokens/s", "trainer")
+
+
+def generating(data: str, repeats: int) -> None:
+    "one prompt beside transformers' generate, and beside llama.cpp if llama-bench is on the PATH"
+    jobs = {who: {"job": "contenders.generate", "who": who, "data": data} for who in ("fastlm", "transformers")}
+    jobs |= {f"{who}, greedy": job | {"greedy": True} for who, job in jobs.items()}
+    if shutil.which("llama-bench"):
+        jobs |= {f"llama.cpp, {dtype}": {"job": "contenders.llama_cpp", "dtype": dtype} for dtype in ("f32", "q8_0")}
+    compare(in_turn(repeats, jobs), "tokens/s", "transformers")
 
 
 def overhead(data: str, repeats: int) -> None:

@@ -20,14 +20,16 @@ _HOMES = {
     "ChatBlock": "data.dataloaders",
     "CheckpointCallback": "train.checkpoint",
     "Evaluation": "lm.evaluation",
-    "GRUConfig": "models.gru",
+    "GRUConfig": "models.gru_config",
     "ParentSplitter": "text.splits",
     "Report": "data.report",
+    "Review": "train.review_page",
     "SampleCallback": "train.samples",
     "Score": "lm.scores",
     "cache_size": "tokens.cache",
     "causal_lm_learner": "train.factory",
     "clear_cache": "tokens.cache",
+    "compare_lms": "lm.judging",
     "gpt2_config": "models.loading",
     "load_lm": "lm.causal_lm",
     "train_tokenizer": "tokens.training",
@@ -42,8 +44,9 @@ if _TYPE_CHECKING:
     from .lm.causal_lm import CausalLM as CausalLM
     from .lm.causal_lm import load_lm as load_lm
     from .lm.evaluation import Evaluation as Evaluation
+    from .lm.judging import compare_lms as compare_lms
     from .lm.scores import Score as Score
-    from .models.gru import GRUConfig as GRUConfig
+    from .models.gru_config import GRUConfig as GRUConfig
     from .models.loading import gpt2_config as gpt2_config
     from .text.splits import ParentSplitter as ParentSplitter
     from .tokens.cache import cache_size as cache_size
@@ -52,6 +55,7 @@ if _TYPE_CHECKING:
     from .train.checkpoint import CheckpointCallback as CheckpointCallback
     from .train.factory import causal_lm_learner as causal_lm_learner
     from .train.learner import CausalLMLearner as CausalLMLearner
+    from .train.review_page import Review as Review
     from .train.samples import SampleCallback as SampleCallback
 
 
@@ -76,7 +80,12 @@ def __dir__() -> list[str]:
     return [*__all__, "__version__"]
 
 
+def _register_gru(auto: _Any) -> None:
+    config = _import_module("fastlm.models.gru_config").GRUConfig
+    auto.AutoConfig.register(config.model_type, config, exist_ok=True)
+
+
 _register_old_paths()
 
 # After `import fastlm`, transformers' Auto classes know the GRU, whichever of the two was imported first.
-_wrapt.register_post_import_hook(lambda _: _import_module("fastlm.models.gru"), "transformers")
+_wrapt.register_post_import_hook(_register_gru, "transformers.models.auto.configuration_auto")

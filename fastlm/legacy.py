@@ -10,7 +10,7 @@ import sys
 from importlib import import_module
 from types import ModuleType
 
-# %% ../nbs/legacy.ipynb #f565eec2
+# %% ../nbs/legacy.ipynb #848dcc0b
 ALIASES = {
     "_checkpoint.CheckpointCallback": "train.checkpoint.CheckpointCallback",
     "_data.CausalLMDataLoaders": "data.dataloaders.CausalLMDataLoaders",
@@ -19,7 +19,7 @@ ALIASES = {
     "_factory.split_layers": "train.learner.split_layers",
     "_gelu.Gelu": "kernels.gelu.Gelu",
     "_gru.GRUBody": "models.gru.GRUBody",
-    "_gru.GRUConfig": "models.gru.GRUConfig",
+    "_gru.GRUConfig": "models.gru_config.GRUConfig",
     "_gru.GRUForCausalLM": "models.gru.GRUForCausalLM",
     "_learner.CausalLMLearner": "upgrades.Learner1",
     "_lm.CausalLM": "upgrades.CausalLM1",

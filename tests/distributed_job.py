@@ -7,10 +7,11 @@ import fastai.distributed  # noqa: F401
 import torch
 import torch.distributed as dist
 from fastai.text.all import SGD, Callback, CSVLogger, SaveModelCallback
-from helpers import TEXT, Fail, learner, loaders, weights
+from helpers import LINES, TEXT, Fail, learner, loaders, weights
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
-from fastlm import CheckpointCallback, train_tokenizer
+from fastlm import CausalLMDataLoaders, CheckpointCallback, train_tokenizer
+from fastlm.runtime.distributed import whole
 
 
 def scenarios(world):
@@ -61,7 +62,33 @@ def scenarios(world):
         except RuntimeError:
             assert name == "crashed"
         out[name] = weights(learn)
-    return out
+    return out | preferences(tok, world) | sharded(tok, world)
+
+
+def preferences(tok, world):
+    records = [{"prompt": line[:9], "chosen": line[-9:], "rejected": "a"} for line in LINES[:13]]
+    learn = learner(
+        CausalLMDataLoaders.from_preferences(records, tok, records[:3], bs=4 // world, seed=0), opt_func=SGD
+    )
+    learn.fit(2, 0.1)
+    return {"pairs": weights(learn), "pairs figures": list(learn.final_record[1:])}
+
+
+def sharded(tok, world):
+    "Five rows in the last step, so that the processes have different numbers of micro-batches."
+    dls = CausalLMDataLoaders.from_texts(LINES[:21], tok, LINES[60:], by_line=True, bs=4 // world, seed=0)
+    learn = learner(dls, accum_steps=2, grad_clip=0.1, shard=True)
+    learn.create_opt()
+    learn.opt.set_hyper("eps", 1e-3)  # or rounding decides the step of a weight whose gradient is nothing
+    learn.freeze_to(2)
+    learn.fit_one_cycle(1, slice(1e-3, 1e-2))
+    learn.unfreeze()
+    learn.fit(1, 1e-2, cbs=SaveModelCallback())
+    return {
+        "sharded": {name: whole(p) for name, p in weights(learn).items()},
+        "sharded figures": [*learn.validate(), learn.evaluate("the cat sat").loss],
+        "sharded text": learn.generate("the", 5, 0),
+    }
 
 
 if __name__ == "__main__":

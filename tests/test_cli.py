@@ -1,7 +1,9 @@
+import io
 import json
 import os
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from helpers import LINES, TEXT, learner, python, write
 
@@ -97,3 +99,30 @@ dls = fastlm.CausalLMDataLoaders.from_file("corpus/a.txt", "gru", shuffle=False)
 dls.show_batch()"""
     done = python("-c", code, env=os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"})
     assert "a\\xe7\\xe3o \\u65e5\\u672c" in done.stdout and "Warning" not in done.stderr
+
+
+def test_conversations_and_preferences_from_a_shell(cli, monkeypatch):
+    Path("faq.csv").write_text("question,answer\n" + "".join(f"{line[:9]},the cat\n" for line in LINES))
+    Path("pairs.json").write_text(json.dumps([{"prompt": line[:9], "chosen": "a", "rejected": "b"} for line in LINES]))
+    assert cli("train faq.csv --model base --out out --steps 60 --lr 2e-2")[0] == 0
+    monkeypatch.setattr("sys.stdin", io.StringIO("the dog\n"))
+    assert cli("chat out --temperature 0")[:2] == (0, "the cat\n")
+    typed = io.StringIO("a\nthe\n")
+    typed.isatty = lambda: True
+    monkeypatch.setattr("sys.stdin", typed)
+    assert cli("chat out --temperature 0 --max-new-tokens 4")[1].count("> ") == 3
+    assert "margin" in cli("train pairs.json --model out --out polite --beta 0.2")[1]
+    assert "--base" in cli("review polite pairs.json")[2]
+    review = json.loads(cli("review polite pairs.json --base out --json --html review.html")[1])
+    assert review["preference_accuracy"] == 1 and Path("review.html").exists()
+
+
+def test_the_best_weights_the_history_and_an_export(cli, monkeypatch):
+    flags = "--steps 400 --valid-every 10 --lr 3e-2 --keep-best --patience 2 --seed 0"
+    assert cli(f"train corpus --model base --out out {flags}")[0] == 0
+    losses = pd.read_csv("out/history.csv").valid_loss
+    assert losses.argmin() == len(losses) - 3 < 37
+    assert json.loads(cli("evaluate out corpus --json")[1])["valid"]["loss"] == pytest.approx(losses.min(), abs=1e-4)
+    assert cli("export out --gguf out.gguf")[:2] == (0, "out.gguf\n")
+    monkeypatch.setattr("sys.stdin", io.StringIO("the owl\n"))
+    assert cli("generate out --max-new-tokens 0")[1] == "the owl\n"

@@ -51,10 +51,12 @@ def test_two_nodes_match_one_process_and_a_dead_rank_ends_the_job(tmp_path):
     ]
     assert first["exchanges"] == [0] * len(one["rows"])
     for rank in (first, second):
-        for key in ("weights", "uneven"):
+        for key in ("weights", "uneven", "pairs", "sharded"):
             torch.testing.assert_close(rank[key], one[key], atol=1e-5, rtol=1e-4, check_device=False)
-        for key in ("figures", "uneven figures"):
+        for key in ("figures", "uneven figures", "sharded figures"):
             assert rank[key] == pytest.approx(one[key], rel=1e-5)
+        assert rank["pairs figures"] == pytest.approx(one["pairs figures"], abs=1e-5)
+        assert rank["sharded text"] == one["sharded text"]
         assert same(rank["straight"], rank["resumed"]) and rank["suggestion"] == first["suggestion"]
     assert "valid_loss" in outputs[0][0] and outputs[1][0] == "" and os.listdir("node1") == ["cache"]
 
@@ -79,3 +81,36 @@ def test_the_command_line_under_torchrun():
         "a", 2
     ).startswith("a")
     assert "Warning" not in done.stderr
+
+
+SHARDED = """
+import torch
+from helpers import *
+from fastlm import CheckpointCallback, train_tokenizer
+from fastlm.runtime.distributed import local
+
+def fit(*cbs):
+    learn = learner(loaders(train_tokenizer([TEXT], 300), device="cpu"), settings={"resid_pdrop": 0.2}, shard=True)
+    learn.fit_steps(6, cbs=list(cbs))
+    return learn
+
+with pytest.raises(RuntimeError, match="crash"):
+    fit(CheckpointCallback("run", 2), Fail(3))
+resumed, straight = fit(CheckpointCallback("run", 2), Fail(4)), fit()
+for ours, theirs in zip(resumed.model.parameters(), straight.model.parameters()):
+    assert torch.equal(local(ours), local(theirs)) and local(ours).numel() == ours.numel() / 2
+resumed.save_pretrained("out")
+Path("loss.txt").write_text(str(resumed.evaluate(TEXT).loss))
+"""
+
+
+def test_a_sharded_fit_under_accelerate_resumes_exactly_and_saves_a_plain_folder():
+    Path("job.py").write_text(SHARDED)
+    launch = (
+        f"-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {free_port().split('=')[1]}"
+    )
+    paths = os.pathsep.join([str(Path(__file__).parent), *sys.path])
+    python(*launch.split(), "job.py", env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": paths})
+    assert len(list(Path("run").glob("*.shards"))) == 2
+    for folder in ("out", "run"):
+        assert load_lm(folder).evaluate(TEXT).loss == pytest.approx(float(Path("loss.txt").read_text()), abs=1e-5)

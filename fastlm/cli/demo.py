@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['demo_texts', 'run_demo']
 
-# %% ../../nbs/cli/02_demo.ipynb #436e3e2c
+# %% ../../nbs/cli/02_demo.ipynb #fb169f3b
 from pydoc_data.topics import topics
 
 from fastai.torch_core import set_seed
 
 from ..data.dataloaders import CausalLMDataLoaders
-from ..runtime.messages import say
+from ..runtime.display import show
 from ..train.factory import causal_lm_learner
 
 # %% ../../nbs/cli/02_demo.ipynb #08423180
@@ -28,7 +28,7 @@ def demo_texts() -> tuple[list[str], list[str]]:
     valid = [text for text in documents if len(text) < 3000][::7]
     return [text for text in documents if text not in valid], valid
 
-# %% ../../nbs/cli/02_demo.ipynb #ab152b3b
+# %% ../../nbs/cli/02_demo.ipynb #c5e0af63
 def run_demo(model: str = "distilgpt2", steps: int = 70) -> None:
     set_seed(0)
     train, valid = demo_texts()
@@ -36,10 +36,5 @@ def run_demo(model: str = "distilgpt2", steps: int = 70) -> None:
         CausalLMDataLoaders.from_texts(train, model, valid, bs=4, seq_len=128, seed=0), drop_mult=0.3
     )
 
-    def report(when: str, perplexity: float) -> None:
-        say(f"{when} fine-tuning: perplexity {perplexity:.1f}")
-        say("    " + learn.generate("When a function is called,", max_new_tokens=50, seed=0, stop="\n") + "\n")
-
-    report("Before", learn.validate()[2])
     learn.fit_steps(steps, 3e-4)
-    report("\nAfter", learn.final_record[-1])
+    show(learn.review(prompts="When a function is called,"))

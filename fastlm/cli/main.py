@@ -18,7 +18,7 @@ from typing import NoReturn
 import fastlm
 from ..runtime.messages import not_found, printable, say, spelling
 
-# %% ../../nbs/cli/04_main.ipynb #2ae3ddb0
+# %% ../../nbs/cli/04_main.ipynb #071a13c0
 def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, not {text!r}")
@@ -45,11 +45,17 @@ def _existing(text: str) -> Path:
     return _path(text)
 
 
+def _template(text: str) -> str | bool:
+    if text == "none":
+        return False
+    return Path(text).read_text(encoding="utf-8-sig") if os.path.isfile(text) else text
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         super().error(printable(message))  # it quotes what was typed
 
-# %% ../../nbs/cli/04_main.ipynb #a1ba5863
+# %% ../../nbs/cli/04_main.ipynb #b8b93408
 def _add_data(parser: argparse.ArgumentParser, splits: bool) -> None:
     parser.add_argument("data", metavar="DATA", type=_existing, help="a folder, an archive or a file")
     add = parser.add_argument_group("data").add_argument
@@ -71,8 +77,15 @@ def _add_data(parser: argparse.ArgumentParser, splits: bool) -> None:
     add("--bad-rows", choices=["error", "skip"], help="what to do with a broken row (default error)")
     add("--extension", dest="extensions", action="append", help="read files with this extension as text too")
     add("--cache-dir", help="where tokens are stored")
+    chat = parser.add_argument_group("conversations").add_argument
+    chat("--train-on", choices=["answers", "last", "all"], help="what is scored (default answers)")
+    chat("--chat-template", type=_template, help="a Jinja file, a model to borrow from, or 'none'")
+    chat("--system", metavar="TEXT", help="the system turn of conversations that have none")
+    for role in ("user", "assistant", "system"):
+        chat(f"--{role}-col", metavar="NAME", help=f"the column that holds the {role}'s turn")
     if not splits:
         return
+    add("--kind", choices=["text", "chats", "preferences"], help="what DATA holds (default: by its first record)")
     add("--bs", type=_count, help="rows in a batch (default 8)")
     add("--train", action="append", metavar="NAME", help="a training subfolder (default train)")
     add("--valid", action="append", metavar="NAME", help="a validation subfolder (default valid)")
@@ -80,7 +93,7 @@ def _add_data(parser: argparse.ArgumentParser, splits: bool) -> None:
     add("--max-len", type=_count, help="leave out documents of more tokens")
     add("--seed", type=int, help="makes the run repeatable")
 
-# %% ../../nbs/cli/04_main.ipynb #6c835b87
+# %% ../../nbs/cli/04_main.ipynb #787d29f0
 def _add_train(parser: argparse.ArgumentParser) -> None:
     _add_data(parser, splits=True)
     parser.add_argument("--out", required=True, type=_path, metavar="DIR", help="where the model is saved")
@@ -104,13 +117,19 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add("--vocab-size", type=_count, help="of a new tokenizer")
     add("--lowercase", action="store_true", help="a new tokenizer ignores letter case")
     add("--lora", type=_count, metavar="RANK", help="train LoRA adapters only")
+    add("--quantize", choices=["4bit"], help="with --lora: hold the frozen base in four bits")
+    add("--shard", action="store_true", help="under torchrun: split the model over the processes")
+    add("--dtype", choices=["fp32", "fp16", "bf16"], help="of the saved weights")
     add("--adapter-only", action="store_true", help="save the adapters without merging them")
     group = parser.add_argument_group("training")
     add = group.add_mutually_exclusive_group().add_argument
     add("--epochs", type=_count, help="passes over the data (default 1)")
     add("--steps", type=_count, help="optimizer steps")
     add = group.add_argument
-    add("--valid-every", type=_count, metavar="STEPS", help="with --steps")
+    add("--valid-every", type=_count, metavar="STEPS", help="default: after each epoch, or at the end of --steps")
+    add("--keep-best", action="store_true", help="save the weights with the lowest validation loss, not the last")
+    add("--patience", type=_count, metavar="N", help="stop after N validations without a new lowest loss")
+    add("--beta", type=float, help="on preferences: how closely the model is held to its start (default 0.1)")
     add("--lr", type=_rate, help="the peak rate, or LOW:HIGH for rates that rise with depth")
     add("--wd", type=float, help="weight decay")
     add("--precision", choices=["auto", "fp32", "fp16", "bf16"])
@@ -127,19 +146,48 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add("--sample", action="append", metavar="PROMPT", help="print a continuation during training")
     add("--sample-every", type=_count, default=100, metavar="STEPS")
 
+# %% ../../nbs/cli/04_main.ipynb #ce781601
+_MODEL = "a hub name, a folder or a checkpoint"
 
-def _add_generate(parser: argparse.ArgumentParser) -> None:
+
+def _add_sampling(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a hub name or a folder")
-    add("--prompt", action="append", metavar="TEXT", help="may be given several times")
-    add("--max-new-tokens", type=int, help="default 100")
+    add("model", metavar="MODEL", help=_MODEL)
+    add("--max-new-tokens", type=int, help="default 100, or 512 in a chat")
     add("--temperature", type=float, help="0 is greedy (default 0.8)")
     add("--top-k", type=int)
     add("--top-p", type=float, help="default 0.95")
     add("--repetition-penalty", type=float)
-    add("-n", "--n", type=_count, default=1, help="samples of each prompt")
     add("--stop", action="append", metavar="TEXT", help="end before this text")
     add("--seed", type=int)
+
+
+def _add_generate(parser: argparse.ArgumentParser) -> None:
+    _add_sampling(parser)
+    parser.add_argument("--prompt", action="append", metavar="TEXT", help="may be repeated; default: what is piped in")
+    parser.add_argument("-n", "--n", type=_count, default=1, help="samples of each prompt")
+
+
+def _add_chat(parser: argparse.ArgumentParser) -> None:
+    _add_sampling(parser)
+    parser.add_argument("--system", metavar="TEXT", help="the system turn")
+
+
+def _add_review(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help=_MODEL)
+    _add_data(parser, splits=True)
+    add("--base", metavar="NAME", help="the model that MODEL was tuned from (default: the one on its card)")
+    add("--prompt", action="append", metavar="TEXT", help="for the samples; may be repeated")
+    add("--html", type=_path, metavar="FILE", help="also write the review as a page")
+    add("--json", action="store_true", help="print JSON")
+
+
+def _add_export(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help=_MODEL)
+    add("--gguf", required=True, type=_path, metavar="FILE", help="the file for llama.cpp; a Modelfile goes beside it")
+    add("--dtype", choices=["q8_0", "f16", "f32"], default="q8_0", help="default q8_0")
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -153,8 +201,11 @@ def make_parser() -> argparse.ArgumentParser:
 
     _add_train(command("train", "train a model on a folder or a file"))
     _add_generate(command("generate", "continue a prompt"))
+    _add_chat(command("chat", "talk with a model, or answer what is piped in"))
+    _add_review(command("review", "say whether a fine-tune was any good"))
+    _add_export(command("export", "write a model for llama.cpp and Ollama"))
     evaluate, report = command("evaluate", "score a model on text"), command("report", "describe a corpus")
-    evaluate.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    evaluate.add_argument("model", metavar="MODEL", help=_MODEL)
     evaluate.add_argument("--stride", type=_count, help="tokens between the starts of windows")
     report.add_argument("--tokenizer", "--model", default="gpt2", help="a hub name or a folder (default gpt2)")
     for each in (evaluate, report):
@@ -165,7 +216,7 @@ def make_parser() -> argparse.ArgumentParser:
     demo.add_argument("--steps", type=_count, help="default 70")
     return parser
 
-# %% ../../nbs/cli/04_main.ipynb #85018a1b
+# %% ../../nbs/cli/04_main.ipynb #e3b47752
 _SWITCHES_OFF = {"header": "--no-header", "quoted": "--no-quotes", "resume": "--restart"}
 
 
@@ -187,8 +238,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser()
     args = parser.parse_args(argv)
     if args.command == "train":
-        if args.valid_every and not args.steps:
-            parser.error("--valid-every goes with --steps")
         trains_tokenizer = args.new_tokenizer or (args.new_model and not args.tokenizer)
         if (args.vocab_size or args.lowercase) and not trains_tokenizer:
             parser.error("--vocab-size and --lowercase go with --new-tokenizer")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['keeping_memory', 'faster_kernels']
 
-# %% ../../nbs/kernels/08_switching.ipynb #920caa05
+# %% ../../nbs/kernels/08_switching.ipynb #562e8879
 import ctypes
 import os
 import platform
@@ -22,7 +22,7 @@ from .attention import ATTENTION, implementation
 from .dropout import dropout
 from .gelu import Gelu
 from .loss import LARGE_BATCH
-from ..models.loading import quiet_transformers, unwrapped
+from ..models.loading import input_device, quiet_transformers, unwrapped
 from ..models.vocabulary import Model
 from ..runtime.devices import capabilities
 
@@ -59,13 +59,13 @@ def keeping_memory(device: torch.device, tokens: int = 0) -> Iterator[None]:
             libc.mallopt(_TRIM_THRESHOLD, 128 * 1024)
             libc.malloc_trim(0)
 
-# %% ../../nbs/kernels/08_switching.ipynb #36b72e66
+# %% ../../nbs/kernels/08_switching.ipynb #79322dc8
 @contextmanager
 def faster_kernels(model: Model, compiled: bool = False) -> Iterator[None]:
     "Run `model` with our GELU and attention and, on the CPU, the cheaper dropout. A compiler needs less."
     base = unwrapped(model)
-    on_cpu = base.device.type == "cpu"
-    capabilities(base.device)  # found now, and not inside a compiled graph
+    on_cpu = input_device(base).type == "cpu"
+    capabilities(input_device(base))  # found now, and not inside a compiled graph
     with ExitStack() as undo:
         if not compiled:
             _swap_modules(base, on_cpu, undo)

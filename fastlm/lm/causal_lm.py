@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ModelLike', 'CausalLM', 'load_lm']
 
-# %% ../../nbs/lm/07_causal_lm.ipynb #c3082cb2
+# %% ../../nbs/lm/07_causal_lm.ipynb #b1e52eb3
 import copy
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -23,9 +23,13 @@ from ..models.source import source_of
 from ..models.vocabulary import Model, add_stop_id, fit_vocabulary, stop_ids
 from ..runtime.basics import Options
 from ..runtime.devices import Device, best_device
-from ..runtime.messages import check_counts
+from ..runtime.distributed import from_main, is_sharded
+from ..runtime.messages import InputError, check_counts
 from ..saving.card import Provenance, hub_name
+from ..saving.checkpoints import checkpoints_at, open_newest
 from ..saving.folder import finish_save
+from ..saving.gguf_file import save_as_gguf
+from ..saving.hub import push
 from ..saving.opening import is_adapter_folder, load_adapters, open_saved
 from ..saving.pretrained import save_folder
 from ..text.conversations import Message
@@ -34,7 +38,7 @@ from ..text.splits import TextSource
 from ..tokens.templates import template_of
 from ..tokens.tokenizers import TokenizerLike, hub_options, id_count, load_tokenizer, locate, repair
 
-# %% ../../nbs/lm/07_causal_lm.ipynb #ac5c9ff6
+# %% ../../nbs/lm/07_causal_lm.ipynb #1bf3683a
 ModelLike: TypeAlias = "Model | PretrainedConfig | CausalLM | str | Path"
 
 
@@ -83,6 +87,21 @@ class CausalLM:
             fit_vocabulary(unwrapped(self.model), self.tokenizer, {})
             self._fitted, self._n_ids = state, id_count(self.tokenizer)
 
+    def generator(
+        self,
+        max_new_tokens: int,
+        temperature: float,
+        top_k: int | None,
+        top_p: float | None,
+        seed: int | None,
+        stop: str | Sequence[str] | None,
+        options: Options,
+    ) -> Generator:
+        self._refit()
+        return Generator(
+            self.model, self.tokenizer, self._n_ids, max_new_tokens, temperature, top_k, top_p, seed, stop, options
+        )
+
     def generate(
         self,
         prompt: str | Sequence[str] = "",
@@ -104,11 +123,8 @@ class CausalLM:
         """
         n = options.pop("num_return_sequences", n)
         check_counts(n=n, bs=bs)
-        self._refit()
         prompts = [prompt] if isinstance(prompt, str) else list(prompt)
-        generator = Generator(
-            self.model, self.tokenizer, self._n_ids, max_new_tokens, temperature, top_k, top_p, seed, stop, options
-        )
+        generator = self.generator(max_new_tokens, temperature, top_k, top_p, seed, stop, options)
         texts = [
             prompts[i // n] * include_prompt + text for i, text in enumerate(generator.continuations(prompts, n, bs))
         ]
@@ -128,10 +144,7 @@ class CausalLM:
         **options: Any,
     ) -> Iterator[str]:
         "What `generate` returns for one prompt, piece by piece."
-        self._refit()
-        generator = Generator(
-            self.model, self.tokenizer, self._n_ids, max_new_tokens, temperature, top_k, top_p, seed, stop, options
-        )
+        generator = self.generator(max_new_tokens, temperature, top_k, top_p, seed, stop, options)
         pieces = stream_pieces(generator, prompt)
         yield from [prompt] if prompt and include_prompt else []
         yield from pieces
@@ -170,22 +183,58 @@ class CausalLM:
         self._refit()
         return evaluate(Network(self.model), self.tokenizer, source, seq_len, stride, read_options)
 
-    def score(self, texts: str | Iterable[str]) -> Any:
-        "Each token's log-probability: a `Score` for one text, a list of them for several."
+    def score(self, texts: str | Iterable[str], prompt: str | None = None) -> Any:
+        "Each token's log-probability, after `prompt` if given: a `Score` for one text, a list of them for several."
         self._refit()
         network = Network(self.model)
         if isinstance(texts, str | Path):
-            return score_text(network, self.tokenizer, texts)
-        return Scores(score_text(network, self.tokenizer, text) for text in texts)
+            return score_text(network, self.tokenizer, texts, prompt or "")
+        return Scores(score_text(network, self.tokenizer, text, prompt or "") for text in texts)
 
-    def save_pretrained(self, folder: str | Path, adapter_only: bool = False) -> Path:
-        "Write a Hugging Face folder. LoRA adapters are merged in, unless `adapter_only` asks for them alone."
+    def choose(self, prompt: str, options: Iterable[str]) -> str:
+        "The likeliest of `options` after `prompt`, by total log-probability. Each is joined to it as it stands."
+        texts = [] if isinstance(options, str) else list(options)
+        if not texts or "" in texts:
+            raise InputError("options is a list of texts to choose from, none of them empty.")
+        return max(zip(self.score(texts, prompt), texts), key=lambda pair: pair[0].total)[1]
+
+    def save_pretrained(self, folder: str | Path, adapter_only: bool = False, dtype: str | None = None) -> Path:
+        "Write a Hugging Face folder, in `dtype` if given. LoRA adapters are merged in, unless `adapter_only`."
         self._refit()
         folder = Path(folder).expanduser()
-        save_folder(self.model, self.tokenizer, self.provenance, folder, adapter_only)
+        save_folder(self.model, self.tokenizer, self.provenance, folder, adapter_only, dtype)
         return folder
 
-# %% ../../nbs/lm/07_causal_lm.ipynb #a22cfd53
+    def save_gguf(self, path: str | Path, dtype: str = "q8_0") -> Path:
+        "Write one file for llama.cpp, in 'q8_0', 'f16' or 'f32', and a Modelfile for Ollama beside it."
+        self._refit()
+        path = Path(path).expanduser()
+        save_as_gguf(self.model, self.tokenizer, path, dtype)
+        return path
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        private: bool = True,
+        *,
+        adapter_only: bool = False,
+        dtype: str | None = None,
+        token: str | None = None,
+        **options: object,
+    ) -> str:
+        "Upload what `save_pretrained` writes, and give the commit's address. `options` go to `create_commit`."
+        self._refit()
+        if adapter_only and not hub_name(source_of(self.model).name):
+            raise InputError("This adapter's base is not on the Hub, so nobody could load it. Leave out adapter_only.")
+        if any(map(is_sharded, self.model.parameters())):
+            raise InputError("This model is sharded. Call save_pretrained, and push that folder in one process.")
+
+        def save(folder: Path, name: str) -> None:
+            save_folder(self.model, self.tokenizer, self.provenance, folder, adapter_only, dtype, name)
+
+        return from_main(lambda: push(save, repo_id, private, token, options))
+
+# %% ../../nbs/lm/07_causal_lm.ipynb #5e0d6537
 def load_lm(
     name_or_folder: ModelLike,
     tokenizer: TokenizerLike | None = None,
@@ -194,10 +243,18 @@ def load_lm(
     tokenizer_kwargs: Options | None = None,
     **model_kwargs: object,
 ) -> CausalLM:
-    "A `CausalLM` from a hub name, a saved folder or a model. `model_kwargs` go to `from_pretrained`."
+    "A `CausalLM` from a hub name, a saved folder, checkpoints or a model. `model_kwargs` go to `from_pretrained`."
     named = isinstance(name_or_folder, str | Path)
-    if named:
-        finish_save(Path(str(name_or_folder)).expanduser())
+    path = Path(str(name_or_folder)).expanduser() if named else None
+    if path:
+        finish_save(path)
+    if path and (files := checkpoints_at(path)):
+        model, own_tokenizer, provenance = open_newest(files)
+        lm = load_lm(model, tokenizer or own_tokenizer, device=device or best_device())
+        lm.provenance = provenance
+        return lm
+    if isinstance(name_or_folder, CausalLM):
+        tokenizer = tokenizer or name_or_folder.tokenizer
     if tokenizer is None:
         tokenizer = (
             name_or_folder

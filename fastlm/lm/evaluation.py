@@ -83,7 +83,7 @@ def strided(
     if later:
         yield batch(later[-1:], overlap)  # the only one that can be short
 
-# %% ../../nbs/lm/04_evaluation.ipynb #2f62c179
+# %% ../../nbs/lm/04_evaluation.ipynb #8195c9f8
 def window_length(model: Model, seq_len: int | None) -> int:
     "`seq_len` if the model can take it; by default its context, up to 1,024."
     context = context_length(model)
@@ -95,7 +95,7 @@ def evaluate_batches(
     network: Network, batches: Iterable[tuple[Tensor, Tensor, int]], n_tokens: int, n_bytes: int, seq_len: int
 ) -> Evaluation:
     "The figures of `batches`, which hold about `n_tokens` targets and `n_bytes` of text."
-    device, totals = network.hf.device, torch.zeros(3, dtype=torch.float64)
+    device, totals = network.device, torch.zeros(3, dtype=torch.float64)
     with evaluating(network), keeping_memory(device), faster_kernels(network.hf):
         with progress("Evaluating", n_tokens, "tok") as bar:
             for x, y, skip in batches:
@@ -144,7 +144,7 @@ def _ends_with(source: object, token: str) -> bool:
         file.seek(max(0, file.seek(0, 2) - len(token.encode())))
         return file.read() == token.encode()
 
-# %% ../../nbs/lm/04_evaluation.ipynb #00aa60e0
+# %% ../../nbs/lm/04_evaluation.ipynb #a8b5ae93
 def evaluate(
     network: Network,
     tokenizer: Tokenizer,
@@ -183,6 +183,6 @@ def evaluate(
         n_tokens = len(stream) - end_was_added
         if n_tokens < 2:
             raise InputError(f"The text has {n_tokens} token, and the first is never scored. Pass at least 2.")
-        rows = max(1, (8192 if capabilities(network.hf.device).runs_ahead else 1024) // seq_len)
+        rows = max(1, (8192 if capabilities(network.device).runs_ahead else 1024) // seq_len)
         windows = strided(stream.take([(0, n_tokens)]).read, n_tokens, seq_len, stride or seq_len, rows)
         return evaluate_batches(network, windows, n_tokens - 1, stream.n_bytes(), seq_len)

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Generator', 'stream_pieces']
 
-# %% ../../nbs/lm/02_generation.ipynb #17004d27
+# %% ../../nbs/lm/02_generation.ipynb #2ba9d6b7
 import queue
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,17 +25,18 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from ..models.loading import context_length, evaluating
+from ..kernels.one_row import one_row_products
+from ..models.loading import context_length, evaluating, input_device
 from ..models.vocabulary import Model, n_rows
 from ..runtime.basics import Options
-from ..runtime.devices import own_random_state, random_state, set_random_state
+from ..runtime.devices import own_random_state, random_state, seeded_state, set_random_state
 from ..runtime.messages import InputError, notice
 from ..text.reader import clean
 from ..tokens.tokenizers import Tokenizer, added_bos, decode, encode, start_id, with_start
 
-# %% ../../nbs/lm/02_generation.ipynb #ef2dd7bd
+# %% ../../nbs/lm/02_generation.ipynb #789c3bab
 class _TopP(TopPLogitsWarper):
-    def __call__(self, input_ids: Any, scores: Any) -> Any:
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         rising = torch.from_numpy(np.sort(scores.numpy()))
         n_dropped = (rising.softmax(-1).cumsum(-1)[:, :-1] <= 1 - self.top_p).sum(1, keepdim=True)
         dropped = scores < rising.gather(1, n_dropped)
@@ -48,7 +49,7 @@ def _use_quick_top_p(model: Model, options: Options) -> None:
     "transformers applies its own sampling steps after the given ones, so those up to `top_p` move over together."
     beams, top_h = (options.get(key, getattr(model.generation_config, key, None)) for key in ("num_beams", "top_h"))
     if (
-        model.device.type != "cpu"
+        input_device(model).type != "cpu"
         or options["top_p"] == 1
         or (beams or 1) > 1
         or top_h
@@ -59,7 +60,7 @@ def _use_quick_top_p(model: Model, options: Options) -> None:
     options["logits_processor"] += [TemperatureLogitsWarper(options["temperature"]), *top_k, _TopP(options["top_p"])]
     options.update(temperature=1.0, top_k=0, top_p=1.0)
 
-# %% ../../nbs/lm/02_generation.ipynb #ada05deb
+# %% ../../nbs/lm/02_generation.ipynb #cea134c3
 @dataclass
 class _Row:
     ids: list[int]
@@ -120,13 +121,13 @@ class Generator:
         self.verbatim = options.pop("verbatim", False)  # the prompt is a template's, which writes its own start
         self.markers = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.shown_stops = [self._unmarked(stop) + "\0" * (self._unmarked(stop) != stop) for stop in self.stops]
-        self.state = None if seed is None else torch.Generator(model.device).manual_seed(seed).get_state()
+        self.state = None if seed is None else seeded_state(input_device(model), seed)
         self.on_token: Callable[[str], None] | None = None
 
     @contextmanager
     def working(self) -> Iterator[None]:
         "Evaluation mode, and this call's own random numbers if it has a seed."
-        device = self.model.device
+        device = input_device(self.model)
         with evaluating(self.model), nullcontext() if self.state is None else own_random_state(device):
             if self.state is not None:
                 set_random_state(device, self.state)
@@ -178,10 +179,10 @@ class Generator:
         width = max(map(len, windows))
         count = min(min(map(self._left, rows)), self.context - width if self.context else sys.maxsize)
         # Padding repeats the row's first token, so that a repetition penalty sees the same tokens as without it.
-        ids = torch.tensor([w[:1] * (width - len(w)) + w for w in windows], device=self.model.device)
-        mask = torch.tensor([[0] * (width - len(w)) + [1] * len(w) for w in windows], device=self.model.device)
+        ids = torch.tensor([w[:1] * (width - len(w)) + w for w in windows], device=input_device(self.model))
+        mask = torch.tensor([[0] * (width - len(w)) + [1] * len(w) for w in windows], device=input_device(self.model))
 
-        def finished(so_far: Tensor, _: Any, **__: Any) -> Tensor:
+        def finished(so_far: Tensor, _: object, **__: object) -> Tensor:
             texts = [
                 self.text(rows[i * len(rows) // len(so_far)], [t for t in new if t not in self.ends])
                 for i, new in enumerate(so_far[:, width:].tolist())
@@ -204,17 +205,17 @@ class Generator:
         _use_quick_top_p(self.model, options)
         if (least := self.minimum - (len(rows[0].ids) - rows[0].n_prompt)) > 0:
             options["min_new_tokens"] = min(least, count)
-        out = self.model.generate(
-            input_ids=ids,
-            attention_mask=mask,
-            max_new_tokens=count,
-            num_return_sequences=n,
-            eos_token_id=self.ends or [n_rows(self.model)],
-            **options,
-        )
-        return [
-            new if len(new) == count else [*new, -1] for new in out[:, width:].tolist()
-        ]  # -1: something ended it early
+        with one_row_products(self.model) if len(rows) == 1 else nullcontext():
+            out = self.model.generate(
+                input_ids=ids,
+                attention_mask=mask,
+                max_new_tokens=count,
+                num_return_sequences=n,
+                eos_token_id=self.ends or [n_rows(self.model)],
+                **options,
+            )
+        # -1 marks a text that something else ended early.
+        return [new if len(new) == count else [*new, -1] for new in out[:, width:].tolist()]
 
     def run(self, rows: list[_Row], n: int = 1) -> list[str]:
         "The continuations of `rows`; with beam search, the best `n` of each."
@@ -237,7 +238,7 @@ class Generator:
             return [text for at in range(0, len(rows), bs) for text in self.run(rows[at : at + bs], n if beams else 1)]
 
 
-def _listed(ids: Any) -> list[int]:
+def _listed(ids: int | Iterable[int] | None) -> list[int]:
     return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
 # %% ../../nbs/lm/02_generation.ipynb #18cded1d

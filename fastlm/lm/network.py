@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['has_plain_head', 'has_extra_loss', 'Network']
 
-# %% ../../nbs/lm/01_network.ipynb #d6674072
+# %% ../../nbs/lm/01_network.ipynb #1b1a3e8b
 from collections.abc import Callable
 
 import torch
@@ -16,23 +16,23 @@ from ..kernels.attention import no_padding
 from ..kernels.loss import head_scores, logit_scores, scored_places
 from ..kernels.switching import faster_kernels
 from ..kernels.unpadded import can_unpad
-from ..models.loading import evaluating, quiet_transformers, unwrapped
+from ..models.loading import evaluating, input_device, quiet_transformers, unwrapped
 from ..models.vocabulary import Model, n_rows
 from ..runtime.distributed import T
 
-# %% ../../nbs/lm/01_network.ipynb #28b14a82
+# %% ../../nbs/lm/01_network.ipynb #aa6ce921
 def has_plain_head(model: Model) -> bool:
     "Whether the logits of `model` are exactly its linear head applied to its body's output."
     base = unwrapped(model)
     head, seen = base.get_output_embeddings(), list[Tensor]()
-    if type(head) is not nn.Linear or base.base_model is base:
+    if type(head) is not nn.Linear or head.weight.is_meta or base.base_model is base:
         return False
 
     def plant(_: nn.Module, inputs: tuple[Tensor], logits: Tensor) -> Tensor:
         seen.extend([inputs[0], torch.linspace(-500, 500, logits.numel()).view(logits.shape).to(logits)])
         return seen[-1].clone()
 
-    ids = torch.arange(1, 4, device=head.weight.device)[None] % n_rows(base)
+    ids = torch.arange(1, 4, device=input_device(model))[None] % n_rows(base)
     with evaluating(model), quiet_transformers():
         with head.register_forward_hook(plant):
             logits = model(input_ids=ids, use_cache=False).logits
@@ -47,12 +47,12 @@ def has_plain_head(model: Model) -> bool:
 
 def has_extra_loss(model: Model) -> bool:
     "Whether the loss of `model` is more than cross-entropy, as where a router's balance is part of it."
-    ids = torch.arange(1, 4, device=model.device)[None] % n_rows(unwrapped(model))
+    ids = torch.arange(1, 4, device=input_device(model))[None] % n_rows(unwrapped(model))
     with evaluating(model), quiet_transformers():
         out = model(input_ids=ids, labels=torch.full_like(ids, IGNORE), num_items_in_batch=1, use_cache=False)
     return getattr(out, "aux_loss", None) is not None or bool(out.loss is not None and out.loss > 0)
 
-# %% ../../nbs/lm/01_network.ipynb #a0b7c7da
+# %% ../../nbs/lm/01_network.ipynb #04cb93f9
 class Network(nn.Module):
     "A Hugging Face causal model that maps ids to a plain tensor of logits."
 
@@ -61,8 +61,13 @@ class Network(nn.Module):
 
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.hf, self.plain_head = model, has_plain_head(model)
+        self.hf = model
+        self.plain_head = self.with_weights(lambda: has_plain_head(model))
         self.extra_loss = has_extra_loss(model)
+
+    @property
+    def device(self) -> torch.device:
+        return input_device(self.hf)
 
     @property
     def head(self) -> nn.Linear:
@@ -87,7 +92,7 @@ class Network(nn.Module):
     def scores(self, x: Tensor, y: Tensor, k: int = 0, skip: int = 0) -> list[Tensor]:
         "`logit_scores`' four tensors, for each position after the first `skip`."
         if self.plain_head:
-            return self.run(lambda: self.scores_from(self.hidden(x)[:, skip:], None, y[:, skip:], k))
+            return self.with_weights(lambda: self.scores_from(self.hidden(x)[:, skip:], None, y[:, skip:], k))
         return self.scores_from(None, self(x)[:, skip:], y[:, skip:], k)
 
     def scores_from(
@@ -110,9 +115,9 @@ class Network(nn.Module):
         "Whether rows may be run without their padding."
         if self._unpads is None:
             with faster_kernels(self.hf):
-                self._unpads = self.plain_head and not self.extra_loss and self.run(lambda: can_unpad(self.hf))
+                self._unpads = self.plain_head and not self.extra_loss and self.with_weights(lambda: can_unpad(self.hf))
         return self._unpads
 
-    def run(self, work: Callable[[], T]) -> T:
+    def with_weights(self, work: Callable[[], T]) -> T:
         "`work`, which uses parts of the model. A sharded model has its own way to gather them for it."
         return getattr(unwrapped(self.hf), "with_weights", lambda work: work())(work)

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['Score', 'Scores', 'score_ids', 'score_row', 'score_text']
 
-# %% ../../nbs/lm/05_scores.ipynb #8316dfe4
+# %% ../../nbs/lm/05_scores.ipynb #6d3294dd
 import html
 import math
 import os
 import sys
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -103,7 +103,7 @@ class Scores(list[Score]):
     def _repr_html_(self) -> str:
         return "".join(score._repr_html_() for score in self)
 
-# %% ../../nbs/lm/05_scores.ipynb #1539bfb9
+# %% ../../nbs/lm/05_scores.ipynb #bbee9f22
 def _slices(tokenizer: Tokenizer, text: str) -> list[str]:
     "`text` as it was written, cut where its tokens end."
     offsets = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)["offset_mapping"]
@@ -113,7 +113,7 @@ def _slices(tokenizer: Tokenizer, text: str) -> list[str]:
 
 def score_ids(network: Network, tokenizer: Tokenizer, ids: list[int], tokens: list[str], seq_len: int) -> Score:
     "The score of `ids[1:]`, which read as `tokens`."
-    score, device, array = Score(tokens, []), network.hf.device, np.array(ids, np.int64)
+    score, device, array = Score(tokens, []), network.device, np.array(ids, np.int64)
     if len(ids) < 2:
         return score
     name = cache(lambda i: decode(tokenizer, [i]))
@@ -133,17 +133,24 @@ def score_row(network: Network, tokenizer: Tokenizer, x: list[int], y: list[int]
     "The score of a batch's row: of its targets, after what stands before the first of them."
     scored = [i for i, target in enumerate(y) if target != IGNORE]
     ids = [*x[: scored[-1] + 1], y[scored[-1]]]
-    whole = score_ids(network, tokenizer, ids, token_texts(tokenizer, ids)[1:], len(ids))
-    tokens, logprobs, guesses = whole.tokens, whole.logprobs, whole.guesses
+    scored_all = score_ids(network, tokenizer, ids, token_texts(tokenizer, ids)[1:], len(ids))
+    tokens, logprobs, guesses = scored_all.tokens, scored_all.logprobs, scored_all.guesses
     context = decode(tokenizer, ids[: scored[0] + 1]) if scored[0] else ""
     return Score([tokens[i] for i in scored], [logprobs[i] for i in scored], [guesses[i] for i in scored], context)
 
 
-def score_text(network: Network, tokenizer: Tokenizer, text: object) -> Score:
+def score_text(network: Network, tokenizer: Tokenizer, text: object, prompt: str = "") -> Score:
+    "The two are encoded as one text, as the model would meet them; a token across the seam is scored."
     if not isinstance(text, str):
         raise TypeError(f"score takes a text or a list of texts, not {type(text).__name__}.")
-    ids = encode(tokenizer, text := clean(text))
+    prompt, text = clean(prompt), clean(prompt) + clean(text)
+    ids = encode(tokenizer, text)
     tokens = _slices(tokenizer, text) if backend_of(tokenizer) else token_texts(tokenizer, ids)
+    ends = accumulate(map(len, tokens))
+    n_prompt = max((i + 1 for i, end in enumerate(ends) if end <= len(prompt) and tokens[i]), default=0)
+    if n_prompt < len(tokens):
+        tokens[n_prompt] = tokens[n_prompt][len(prompt) - len("".join(tokens[:n_prompt])) :]
     if ids[:1] == [start_id(tokenizer)]:  # the text opens with the token that would be put before it
-        ids, tokens = ids[1:], tokens[1:]
-    return score_ids(network, tokenizer, [start_id(tokenizer), *ids], tokens, window_length(network.hf, None))
+        ids, tokens, n_prompt = ids[1:], tokens[1:], max(n_prompt - 1, 0)
+    scored_all = score_ids(network, tokenizer, [start_id(tokenizer), *ids], tokens, window_length(network.hf, None))
+    return Score(tokens[n_prompt:], scored_all.logprobs[n_prompt:], scored_all.guesses[n_prompt:], prompt)

@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['CAPABILITIES', 'Device', 'Capabilities', 'capabilities', 'best_device', 'send', 'is_out_of_memory', 'random_state',
-           'set_random_state', 'own_random_state']
+           'set_random_state', 'seeded_state', 'own_random_state']
 
-# %% ../../nbs/runtime/04_devices.ipynb #a499bd2e
+# %% ../../nbs/runtime/04_devices.ipynb #28a17baf
 import os
+import random
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -87,7 +88,7 @@ def is_out_of_memory(error: RuntimeError) -> bool:
     "Only CUDA has a class for this; Apple's GPU and the CPU say it in words."
     return isinstance(error, torch.OutOfMemoryError) or bool(re.search("out of memory|can't allocate mem", str(error)))
 
-# %% ../../nbs/runtime/04_devices.ipynb #3b3e3c80
+# %% ../../nbs/runtime/04_devices.ipynb #6e4181e7
 def random_state(device: torch.device) -> Tensor:
     return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
 
@@ -99,12 +100,20 @@ def set_random_state(device: torch.device, state: Tensor) -> None:
         torch.get_device_module(device).set_rng_state(state, device)
 
 
+def seeded_state(device: torch.device, seed: int) -> Tensor:
+    "The state that `seed` gives the generator of `device`."
+    with own_random_state(device):
+        (torch.default_generator if device.type == "cpu" else torch.get_device_module(device)).manual_seed(seed)
+        return random_state(device)
+
+
 @contextmanager
 def own_random_state(device: torch.device) -> Iterator[None]:
-    "Leave torch's generators as they were."
-    on_host, on_device = torch.get_rng_state(), random_state(device)
+    "Leave the generators of Python and torch as they were."
+    in_python, on_host, on_device = random.getstate(), torch.get_rng_state(), random_state(device)
     try:
         yield
     finally:
         set_random_state(device, on_device)
         torch.set_rng_state(on_host)
+        random.setstate(in_python)

@@ -9,7 +9,7 @@ __all__ = ['WEIGHTS_FILE', 'ADAPTER_FILE', 'BESIDE_FILE', 'VOCABULARY_FILE', 'CH
 import re
 from collections.abc import Sequence
 
-# %% ../../nbs/runtime/07_model_files.ipynb #6076e374
+# %% ../../nbs/runtime/07_model_files.ipynb #05ffb169
 _SHARD = r"(-\d+-of-\d+)?"
 WEIGHTS_FILE = re.compile(rf"(model{_SHARD}\.safetensors|pytorch_model{_SHARD}\.bin)(\.index\.json)?")
 ADAPTER_FILE = re.compile(r"adapter_(config\.json|model\.(safetensors|bin))")
@@ -18,7 +18,7 @@ BESIDE_FILE = re.compile(
     r"|chat_template\.(jinja|json)|additional_chat_templates/.*\.jinja"
 )
 VOCABULARY_FILE = re.compile(r"vocab\.json|merges\.txt|tokenizer\.model")  # a model's, if they stand beside one
-CHECKPOINT_FILE = re.compile(r"checkpoint-\d{8}\.(safetensors|damaged)")
+CHECKPOINT_FILE = re.compile(r"checkpoint-\d{8}\.(safetensors|damaged|shards)")
 CARD, HISTORY = "README.md", "history.csv"
 
 # %% ../../nbs/runtime/07_model_files.ipynb #53b3883e

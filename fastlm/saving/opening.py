@@ -5,29 +5,31 @@
 # %% auto #0
 __all__ = ['is_adapter_folder', 'open_checkpoint', 'open_saved', 'load_adapters']
 
-# %% ../../nbs/saving/06_opening.ipynb #10150174
+# %% ../../nbs/saving/06_opening.ipynb #d81f500c
 import os
 from pathlib import Path
 
 from transformers import GenerationConfig
 
 from ..models.loading import open_model, quiet_transformers
+from ..models.quantizing import import_peft, to_4bit
 from ..models.source import same_weights, source_of
 from ..models.vocabulary import Model
 from ..runtime.basics import Options
-from ..runtime.messages import InputError, import_extra
+from ..runtime.devices import best_device
+from ..runtime.messages import InputError
 from .card import Provenance, hub_name
 from .folder import finish_save, read_record
 from .pretrained import saved_provenance
 from ..tokens.tokenizers import locate
 
-# %% ../../nbs/saving/06_opening.ipynb #ed2750f3
+# %% ../../nbs/saving/06_opening.ipynb #b47814f3
 def is_adapter_folder(name: str) -> bool:
     return Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists()
 
 
 def _open_base(folder: Path, options: Options) -> Model:
-    config = import_extra("peft", "lora").PeftConfig.from_pretrained(str(folder))
+    config = import_peft().PeftConfig.from_pretrained(str(folder))
     named, known = config.base_model_name_or_path, read_record(folder).get("base", {})
     beside = folder / known["path"] if known.get("path") else folder.absolute().parent / named
     places = [os.path.normpath(place) for place in (named, beside) if Path(place, "config.json").exists()]
@@ -41,6 +43,8 @@ def _open_base(folder: Path, options: Options) -> Model:
     for place in dict.fromkeys(places):
         model = open_checkpoint(place, {"revision": config.revision} | options)
         if same_weights(known.get("sample", {}), source_of(model).sample):
+            if known.get("quantized"):  # as it was when the adapter trained
+                to_4bit(model, best_device())
             return model
     raise InputError(
         f"The base {named} has changed since the adapter in {folder} was trained on it. If the adapter was merged "
@@ -70,4 +74,4 @@ def load_adapters(model: Model, folder: str) -> Model:
     if Path(folder, "generation_config.json").exists():
         with quiet_transformers():
             model.generation_config = GenerationConfig.from_pretrained(folder)
-    return import_extra("peft", "lora").PeftModel.from_pretrained(model, folder, torch_device="cpu")
+    return import_peft().PeftModel.from_pretrained(model, folder, torch_device="cpu")

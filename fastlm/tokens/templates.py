@@ -68,7 +68,7 @@ def _end_of_turn(after_answer: str, eos: str) -> tuple[str, str] | None:
         match = more
     return match[1], after_answer[match.end() :]
 
-# %% ../../nbs/tokens/12_templates.ipynb #e45b98ba
+# %% ../../nbs/tokens/12_templates.ipynb #9068fc40
 Span: TypeAlias = tuple[int, int]
 _EXCHANGE = [{"role": "user", "content": "Qq"}, {"role": "assistant", "content": "Zz"}]
 
@@ -113,6 +113,13 @@ class ChatTemplate:
             return self.render(turns, tools, prompt=True)
         except BadRecord as problem:
             raise InputError(f"These messages cannot be answered: {problem}.") from None
+
+    def last_question(self, prompt: str) -> str:
+        "The last user's turn in a rendered `prompt`, without the template's own words."
+        opening, _, closing = self.render(_EXCHANGE[:1], prompt=True).rpartition("Qq")
+        between = self.render([*_EXCHANGE, _EXCHANGE[0]], prompt=True).rpartition("Qq")[0].rpartition("Zz")[2]
+        header = os.path.commonprefix([opening[::-1], between[::-1]])[::-1]
+        return prompt.removesuffix(closing).rpartition(header)[2] if header else prompt
 
     def rows(self, conversation: Conversation) -> list[tuple[str, list[Span]]]:
         assert self.ending is not None

@@ -4,14 +4,15 @@
 
 # %% auto #0
 __all__ = ['Tokenizer', 'TokenizerLike', 'Stages', 'surely_exceeds', 'repair', 'backend_of', 'byte_level', 'locate',
-           'hub_options', 'open_tokenizer', 'load_tokenizer', 'id_count', 'vocab_digest', 'encode', 'decode',
-           'added_bos', 'with_start', 'start_id', 'is_literal', 'encoding_digest', 'steps_of', 'is_plain_bpe']
+           'rate_limits', 'hub_options', 'open_tokenizer', 'load_tokenizer', 'id_count', 'vocab_digest', 'encode',
+           'decode', 'added_bos', 'with_start', 'start_id', 'is_literal', 'encoding_digest', 'steps_of', 'is_plain_bpe']
 
-# %% ../../nbs/tokens/01_tokenizers.ipynb #c8181926
+# %% ../../nbs/tokens/01_tokenizers.ipynb #903d190b
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -115,7 +116,7 @@ def _from_bare_files(path: Path, options: Options) -> Tokenizer:
     own["add_prefix_space"] = getattr(backend.pre_tokenizer, "add_prefix_space", False)
     return PreTrainedTokenizerFast(tokenizer_object=backend, name_or_path=str(path), **own | options)
 
-# %% ../../nbs/tokens/01_tokenizers.ipynb #85d6c83e
+# %% ../../nbs/tokens/01_tokenizers.ipynb #673132a8
 def locate(name: str | Path) -> str:
     "`name` as transformers takes it, refusing a path that does not exist rather than asking the hub for it."
     path = os.path.expanduser(name)
@@ -126,6 +127,22 @@ def locate(name: str | Path) -> str:
     return path
 
 
+@contextmanager
+def rate_limits(name: str) -> Iterator[None]:
+    "transformers reports the Hub's rate limit as a failure to connect."
+    try:
+        yield
+    except OSError as error:
+        cause: BaseException | None = error
+        while cause and getattr(getattr(cause, "response", None), "status_code", None) != 429:
+            cause = cause.__cause__ or cause.__context__
+        if cause:
+            raise OSError(
+                f"The Hub's rate limit stopped {name}. Wait some minutes, or sign in: `hf auth login`."
+            ) from error
+        raise
+
+
 def hub_options(options: Options) -> Options:
     "Those of `from_pretrained`'s `options` that say where to find the files."
     return {
@@ -134,7 +151,7 @@ def hub_options(options: Options) -> Options:
         & {"revision", "token", "cache_dir", "subfolder", "trust_remote_code", "local_files_only"}
     }
 
-# %% ../../nbs/tokens/01_tokenizers.ipynb #d3153dbb
+# %% ../../nbs/tokens/01_tokenizers.ipynb #24ae845d
 def open_tokenizer(name: str | Path, **options: object) -> Tokenizer:
     "The tokenizer at `name`, as it was saved. Code that comes with it runs only under `trust_remote_code=True`."
     path = Path(name := locate(name))
@@ -147,7 +164,8 @@ def open_tokenizer(name: str | Path, **options: object) -> Tokenizer:
     )
     if path.exists() and not described:
         return _from_bare_files(path, options)
-    return AutoTokenizer.from_pretrained(name, trust_remote_code=trust, **options)
+    with rate_limits(name):
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=trust, **options)
 
 
 def load_tokenizer(tokenizer: TokenizerLike, options: Options | None = None) -> Tokenizer:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Health', 'Steps', 'Fit', 'agree_on']
 
-# %% ../../nbs/train/07_fit.ipynb #6ffc0aef
+# %% ../../nbs/train/07_fit.ipynb #b6825840
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..data.loader import TokenLoader
 from ..runtime.devices import capabilities
-from ..runtime.distributed import from_main, gathered, replicated
+from ..runtime.distributed import from_main, gathered, is_sharded, replicated
 from ..runtime.messages import check_counts
 from .forward import Forward
 
@@ -57,7 +57,7 @@ class Steps(Callback):
     def name(self) -> str:
         return "steps_callback"
 
-# %% ../../nbs/train/07_fit.ipynb #2eee953f
+# %% ../../nbs/train/07_fit.ipynb #6f58691b
 @dataclass
 class Fit:
     total: int  # steps
@@ -80,7 +80,8 @@ class Fit:
     @cached_property
     def replicas(self) -> nn.Module:
         "`forward`, averaging gradients over the processes. Made at the first step, when freezing is settled."
-        return replicated(self.forward, self.forward.network.hf.config)
+        model = self.forward.network.hf
+        return self.forward if any(map(is_sharded, model.parameters())) else replicated(self.forward, model.config)
 
     def syncing(self, last: bool) -> AbstractContextManager[None]:
         "Processes exchange gradients only after the `last` micro-batch of a step."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Prediction', 'Forward']
 
-# %% ../../nbs/train/03_forward.ipynb #a105d1a1
+# %% ../../nbs/train/03_forward.ipynb #13051df4
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -19,6 +19,7 @@ from ..kernels.tied import tied_head
 from ..kernels.unpadded import unpadded_hidden
 from ..lm.network import Network
 from ..runtime.basics import Options
+from ..runtime.distributed import T
 
 # %% ../../nbs/train/03_forward.ipynb #661bd67e
 @dataclass
@@ -44,7 +45,7 @@ class Prediction:
         with torch.no_grad():
             return self.network.scores_from(self.hidden, self.logits, y, sparse=self.sparse)[:2]
 
-# %% ../../nbs/train/03_forward.ipynb #62eada10
+# %% ../../nbs/train/03_forward.ipynb #ec46717f
 class Forward(nn.Module):
     "Runs `network`, with `unpad` on the distinct tokens alone. `compile` is True, or `torch.compile`'s options."
 
@@ -61,9 +62,9 @@ class Forward(nn.Module):
             self.hidden = torch.compile(self.hidden, **options)
             self.logit_grads = torch.compile(gpu_logit_grads, backend=options.get("backend", "inductor"))
 
-    def forward(self, work: Callable[[], Tensor]) -> Tensor:
+    def forward(self, work: Callable[[], T]) -> T:
         "A wrapper must see every use of the weights, so the whole way from ids to loss runs inside this call."
-        return self.network.run(work)
+        return self.network.with_weights(work)
 
     def predict(self, x: Tensor, y: Tensor | None, with_logits: bool) -> Prediction:
         network = self.network

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Rates', 'Groups', 'GuardedOptimizer', 'FusedAdamW', 'gradient_norm', 'update']
 
-# %% ../../nbs/train/01_optimizer.ipynb #07d5b937
+# %% ../../nbs/train/01_optimizer.ipynb #53a19434
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Protocol, TypeAlias, cast, runtime_checkable
@@ -13,12 +13,13 @@ from typing import Protocol, TypeAlias, cast, runtime_checkable
 import numpy as np
 import torch
 from fastai.optimizer import Optimizer
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.adamw import adamw
 
 from ..runtime.devices import capabilities
+from ..runtime.distributed import is_sharded, local, summed
 
-# %% ../../nbs/train/01_optimizer.ipynb #6845619a
+# %% ../../nbs/train/01_optimizer.ipynb #fadf8c88
 @runtime_checkable
 class GuardedOptimizer(Protocol):
     "An optimizer that can skip and clip on the device, so that the host need not look at the gradient."
@@ -43,7 +44,7 @@ class FusedAdamW(Optimizer):
         state = self.state[p]
         if "step" not in state:
             state.update(
-                step=p.new_zeros((), dtype=torch.float32), grad_avg=torch.zeros_like(p), sqr_avg=torch.zeros_like(p)
+                step=torch.zeros((), device=p.device), grad_avg=torch.zeros_like(p), sqr_avg=torch.zeros_like(p)
             )
         elif any(state[key].device != p.device for key in ("step", "grad_avg")):
             state.update({key: state[key].to(p.device) for key in ("step", "grad_avg", "sqr_avg")})
@@ -63,12 +64,12 @@ class FusedAdamW(Optimizer):
         for (lr, mom, sqr_mom, eps, wd), params in alike.items():
             states = [self._moments(p) for p in params]
             adamw(
-                params,
-                [cast(Tensor, p.grad) for p in params],
-                [s["grad_avg"] for s in states],
-                [s["sqr_avg"] for s in states],
+                [local(p) for p in params],
+                [local(cast(Tensor, p.grad)) for p in params],
+                [local(state["grad_avg"]) for state in states],
+                [local(state["sqr_avg"]) for state in states],
                 [],
-                [s["step"] for s in states],
+                [state["step"] for state in states],
                 fused=True,
                 found_inf=skip,
                 grad_scale=divisor,
@@ -86,12 +87,13 @@ class FusedAdamW(Optimizer):
             for p in group:
                 p.grad = None
 
-# %% ../../nbs/train/01_optimizer.ipynb #3ab67109
+# %% ../../nbs/train/01_optimizer.ipynb #4ca53667
 def gradient_norm(grads: list[Tensor]) -> Tensor:
     "The length of all `grads` as one vector."
-    return torch.nn.utils.get_total_norm([g.norm(dim=-1) if g.is_cpu and g.dim() > 1 else g for g in grads])
+    norm = torch.nn.utils.get_total_norm([g.norm(dim=-1) if g.is_cpu and g.dim() > 1 else g for g in map(local, grads)])
+    return summed(norm.square()).sqrt() if any(map(is_sharded, grads)) else norm
 
-# %% ../../nbs/train/01_optimizer.ipynb #e07e36d8
+# %% ../../nbs/train/01_optimizer.ipynb #93def4b0
 def update(optimizer: Optimizer, most: float | None, weight: Tensor | None, device: torch.device) -> Tensor:
     "Step, clipping to a norm of `most` times the root of the step's `weight`. True if the step was skipped."
     params = [p for group in optimizer.param_lists for p in group if p.grad is not None]
@@ -103,6 +105,8 @@ def update(optimizer: Optimizer, most: float | None, weight: Tensor | None, devi
         optimizer.guarded_step(bad.float(), (norm / most).clamp(min=1) if most else None)
     elif not bad:
         if most:
-            nn.utils.clip_grads_with_norm_(params, most, norm)
+            factor = (most / (norm + 1e-6)).clamp(max=1)
+            for p in params:
+                local(p.grad).mul_(factor)
         optimizer.step()
     return bad

@@ -46,7 +46,7 @@ def answer_logprobs(prediction: Prediction, y: Tensor) -> Tensor:
     assert prediction.hidden is not None and prediction.weight is not None
     return head_logprobs(prediction.hidden, prediction.weight, prediction.network.head.bias, y).sum(-1)
 
-# %% ../../nbs/train/05_preference.ipynb #cef9e116
+# %% ../../nbs/train/05_preference.ipynb #d1fc7787
 class Preference(Objective):
     "DPO on batches of pairs."
 
@@ -97,7 +97,7 @@ class Preference(Objective):
 
     def _add_reference(self, learn: Learner, batches: Batches | list[Batch]) -> None:
         device = learn.dls.device
-        with learn.start.of(learn.lm) as start:
+        with learn.starting_point.of(learn.lm) as start:
             if start is None:
                 raise InputError(
                     "These pairs are new, and the reference model is lost: the weights have changed, and no checkpoint "

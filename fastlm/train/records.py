@@ -109,7 +109,7 @@ class StepRecorder(Recorder):
             ax.legend()
         return ax
 
-# %% ../../nbs/train/08_records.ipynb #d0fd5883
+# %% ../../nbs/train/08_records.ipynb #f0a1c20c
 class CardRecord(Callback):
     "Notes the settings of each fit, and the last validation, in `lm.provenance`."
 
@@ -117,7 +117,7 @@ class CardRecord(Callback):
 
     def before_train(self) -> None:
         if not self.searching:
-            self.lm.provenance.validation = {}
+            self.lm.provenance.validation, self.lm.provenance.review = {}, {}
 
     def after_validate(self) -> None:
         if self.dl is not self.dls.valid or not hasattr(self.learn, "recorder") or self.recorder.cancel_valid:
@@ -130,6 +130,9 @@ class CardRecord(Callback):
         fit, train = self.current_fit, self.dls.train
         if not fit or self.searching or not hasattr(self.learn, "recorder") or not self.recorder.lrs:
             return
+        for split, dl in zip(["training", "validation"], self.dls.loaders):
+            self.lm.provenance.data[split] = f"{len(dl.dataset):,} {dl.dataset.unit}, {len(dl.dataset.stream):,} tokens"
+        self.lm.provenance.continued = not self.lm.provenance.new
         settings = self.lm.provenance.settings
         settings |= {
             "steps": int(settings.get("steps") or 0) + fit.done,

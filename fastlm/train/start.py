@@ -21,7 +21,7 @@ from ..models.vocabulary import Model
 from ..runtime.distributed import gathered, local
 from ..tokens.tokenizers import Tokenizer
 
-# %% ../../nbs/train/00_start.ipynb #c83e1059
+# %% ../../nbs/train/00_start.ipynb #7682ee02
 def _checksums(model: Model) -> list[int]:
     "Of the bits of every 97th trainable weight; any step changes them."
     params = chain.from_iterable(layer_groups(model))
@@ -47,6 +47,8 @@ class Start:
         self.checksums = _checksums(lm.model)
         self.source = Source(lm.loaded_from or source_of(lm.model).given, source_of(lm.model).revision)
         self.source.sample = weight_sample(lm.model)
+        self.is_new = lm.provenance.new and not lm.provenance.settings
+        self.was_moved = lm.provenance.moved
         started_at_zero = [p for name, p in lm.model.named_parameters() if re.search("lora_(B|embedding_A)", name)]
         self.new_adapters = has_adapters(lm.model) and not any(local(p).any() for p in started_at_zero)
 

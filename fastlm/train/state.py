@@ -6,9 +6,10 @@
 __all__ = ['File', 'EXPORT_FORMAT', 'identity', 'differences', 'shape_differences', 'load_optimizer', 'match_added_tokens',
            'save_learner', 'load_into', 'export_learner']
 
-# %% ../../nbs/train/11_state.ipynb #1e661788
+# %% ../../nbs/train/11_state.ipynb #ceee210b
 import pickle
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from types import ModuleType
 from typing import IO, TypeAlias
@@ -21,9 +22,10 @@ from fastai.optimizer import Optimizer
 from torch import Tensor
 
 from ..models.lora import freeze_added_tokens
+from ..models.quantizing import is_quantized
 from ..models.vocabulary import Model, n_rows
 from ..runtime.basics import Options, setting
-from ..runtime.distributed import from_main, rank
+from ..runtime.distributed import from_main, is_sharded, rank, split_like
 from ..runtime.messages import InputError, some
 from ..runtime.writing import replacing, write_errors
 from ..saving.card import Provenance
@@ -59,18 +61,15 @@ def shape_differences(saved: Mapping[str, Tensor], now: Mapping[str, Tensor]) ->
     unlike = [f"{name} {theirs.get(name, 'absent')} against {ours.get(name, 'absent')}" for name in names]
     return [f"model shape ({some(unlike, 2)})"] if unlike else []
 
-# %% ../../nbs/train/11_state.ipynb #ec57d264
-def load_optimizer(optimizer: Optimizer, state: Options, device: torch.device) -> None:
-    "fastai's optimizers take their state as it comes, so it is moved to `device` first."
-
-    def moved(value: object) -> object:
-        if isinstance(value, dict):
-            return {key: moved(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [moved(item) for item in value]
-        return value.to(device) if isinstance(value, Tensor) and value.ndim else value
-
-    optimizer.load_state_dict(moved(state))
+# %% ../../nbs/train/11_state.ipynb #5e47b528
+def load_optimizer(optimizer: Optimizer, state: Options) -> None:
+    "fastai's optimizers take their state as it comes, so each moment is then put where its weight is."
+    optimizer.load_state_dict(state)
+    for p in chain.from_iterable(optimizer.param_lists):
+        moments = optimizer.state[p] if p in optimizer.state else {}
+        for name, value in moments.items():
+            if isinstance(value, Tensor) and value.shape == p.shape:
+                moments[name] = split_like(p, value)
 
 
 def match_added_tokens(learn: Learner, saved: Iterable[str]) -> bool:
@@ -82,7 +81,7 @@ def match_added_tokens(learn: Learner, saved: Iterable[str]) -> bool:
     learn.opt.hypers = hypers or learn.opt.hypers
     return True
 
-# %% ../../nbs/train/11_state.ipynb #bef4cd34
+# %% ../../nbs/train/11_state.ipynb #8168a228
 File: TypeAlias = Path | IO[bytes]
 
 
@@ -90,7 +89,7 @@ def save_learner(learn: Learner, file: File, with_opt: bool, options: Options) -
     state = {
         "fastlm": STATE_FORMAT,
         "identity": identity(learn.lm.model, learn.dls),
-        "model": learn.model.state_dict(),
+        "model": plain(learn.model.state_dict()),
         "facts": plain(learn.lm.provenance.to_dict()),
         "objective": learn.objective.state_dict(),
     }
@@ -120,7 +119,7 @@ def _read(file: File) -> Options:
     check_format(state["fastlm"], file)
     return state
 
-# %% ../../nbs/train/11_state.ipynb #de35dfb7
+# %% ../../nbs/train/11_state.ipynb #026a7ada
 def load_into(learn: Learner, file: File, with_opt: bool, strict: bool) -> None:
     state = _read(file) if learn.searching else from_main(lambda: _read(file))
     match_added_tokens(learn, state["model"])
@@ -135,19 +134,27 @@ def load_into(learn: Learner, file: File, with_opt: bool, strict: bool) -> None:
         if len(found) == 1 and found[0].startswith("corpus"):
             remedy = "Pass with_opt=False to take only the weights to the new corpus"
         raise InputError(f"Cannot load {file}: it differs in {'; '.join(found)}. {remedy}.")
-    learn.model.to(learn.dls.device).load_state_dict(state["model"], strict=strict)
+    ours = learn.model.to(learn.dls.device).state_dict()
+    weights = {
+        name: split_like(ours[name], tensor) if is_sharded(ours.get(name)) else tensor
+        for name, tensor in state["model"].items()
+    }
+    # A 4-bit layer writes its scales beside its weight, and cannot take them back; it is frozen, so it needs neither.
+    learn.model.load_state_dict(weights, strict=strict and not is_quantized(learn.lm.model))
     learn.lm.provenance = Provenance.from_dict(state["facts"])
     learn.objective.load_state_dict(state.get("objective", {}))
     if learn.opt is None:
         learn.create_opt()
     if with_opt and "opt" in state:
-        load_optimizer(learn.opt, state["opt"], learn.dls.device)
+        load_optimizer(learn.opt, state["opt"])
 
-# %% ../../nbs/train/11_state.ipynb #f792375d
+# %% ../../nbs/train/11_state.ipynb #67923db9
 EXPORT_FORMAT = 2
 
 
 def export_learner(learn: Learner, path: Path, pickle_module: ModuleType, pickle_protocol: int) -> None:
+    if learn.sharded:
+        raise InputError("A sharded learner cannot be pickled. Use save_pretrained.")
     if rank() > 0:
         return
     if not path.parent.is_dir():

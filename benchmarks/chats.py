@@ -1,0 +1,151 @@
+"""Conversations and preferences beside TRL: SmolLM2-135M-Instruct, fp32, instructions.json."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import compare, in_turn, run, table
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WARM_UP = 2  # steps
+
+
+def instructions(data: str) -> list[dict[str, Any]]:
+    "Each record with its turns as lists of messages, which both sides take."
+    rows = []
+    for record in json.loads(Path(data, "instructions.json").read_text(encoding="utf-8")):
+        question = "\n\n".join(filter(None, [record["instruction"], record["input"]]))
+        answers = {"completion": record["output"], "chosen": record["chosen"], "rejected": record["rejected"]}
+        turns = {name: [{"role": "assistant", "content": text}] for name, text in answers.items()}
+        rows.append({"prompt": [{"role": "user", "content": question}]} | turns)
+    return rows
+
+
+def only(rows: list[dict[str, Any]], *keys: str) -> list[dict[str, Any]]:
+    return [{key: row[key] for key in keys} for row in rows]
+
+
+def _rate(ticks: list[float], bs: int) -> dict[str, float]:
+    return {"rows/s": bs * (len(ticks) - WARM_UP) / (ticks[-1] - ticks[WARM_UP - 1])}
+
+
+def _ours(dls: Any, padded: bool = False) -> dict[str, float]:
+    from benchmarks.contenders import fastai_ticks
+    from fastlm import causal_lm_learner
+
+    learn, ticks = causal_lm_learner(dls, precision="fp32"), []
+    if padded:
+        learn.model.unpads = lambda: False
+    learn.fit(1, 1e-5, cbs=fastai_ticks(ticks, len(dls.train)))
+    return _rate(ticks, dls.bs)
+
+
+def _theirs(trainer: Any, config: Any, rows: list[dict[str, Any]], **settings: Any) -> dict[str, float]:
+    from datasets import Dataset
+    from transformers import AutoModelForCausalLM, TrainerCallback
+
+    class Ticks(TrainerCallback):
+        def on_step_end(*_: Any, **__: Any) -> None:
+            ticks.append(time.perf_counter())
+
+    ticks: list[float] = []
+    settings |= {"num_train_epochs": 1, "per_device_train_batch_size": 8, "gradient_checkpointing": False}
+    arguments = config("out", use_cpu=True, bf16=False, save_strategy="no", report_to=[], **settings)
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
+    trainer(model, args=arguments, train_dataset=Dataset.from_list(rows), callbacks=[Ticks()]).train()
+    return _rate(ticks, 8)
+
+
+def chat_job(who: str, data: str) -> dict[str, float]:
+    rows = only(instructions(data)[:935:10][:88], "prompt", "completion")
+    if who == "fastlm":
+        from fastlm import CausalLMDataLoaders
+
+        return _ours(CausalLMDataLoaders.from_chats(rows, MODEL, valid_pct=0, seed=0, device="cpu"))
+    from trl import SFTConfig, SFTTrainer
+
+    return _theirs(SFTTrainer, SFTConfig, rows, padding_free=True, max_length=None)
+
+
+def pair_job(who: str, data: str) -> dict[str, float]:
+    rows = [row for row in instructions(data)[:935:10] if row["chosen"] != row["rejected"]][:56]
+    rows = only(rows, "prompt", "chosen", "rejected")
+    if who == "fastlm":
+        from fastlm import CausalLMDataLoaders
+
+        return _ours(CausalLMDataLoaders.from_preferences(rows, MODEL, valid_pct=0, seed=0, device="cpu"))
+    from trl import DPOConfig, DPOTrainer
+
+    return _theirs(DPOTrainer, DPOConfig, rows, precompute_ref_log_probs=True)
+
+
+def long_job(data: str, padded: bool) -> dict[str, float]:
+    from fastlm import CausalLMDataLoaders
+
+    text = Path(data, "tinyshakespeare.txt").read_text()
+    starts = [(i * 9000, 900 + i * 77 % 400) for i in range(10)]
+    rows = [{"prompt": text[at : at + 200], "completion": text[at + 200 : at + size]} for at, size in starts]
+    return _ours(
+        CausalLMDataLoaders.from_chats(rows, MODEL, valid_pct=0, chat_template=False, bs=2, seed=0, device="cpu"),
+        padded,
+    )
+
+
+def _both(repeats: int, jobs: dict[str, dict[str, Any]], peer: str) -> None:
+    results = in_turn(repeats, jobs)
+    compare(results, "rows/s", peer)
+    compare(results, "peak_mb", peer)
+
+
+def conversations(data: str, repeats: int) -> None:
+    "conversations a second at bs 8, beside SFTTrainer with padding_free"
+    _both(repeats, {who: {"job": "chats.chat_job", "who": who, "data": data} for who in ("fastlm", "trl")}, "trl")
+
+
+def preferences(data: str, repeats: int) -> None:
+    "pairs a second at bs 8, beside DPOTrainer with precomputed reference log-probabilities"
+    _both(repeats, {who: {"job": "chats.pair_job", "who": who, "data": data} for who in ("fastlm", "trl")}, "trl")
+
+
+def long_conversations(data: str, repeats: int) -> None:
+    "long rows with nothing in common, as fastlm runs them and padded"
+    jobs = {name: {"job": "chats.long_job", "data": data, "padded": name == "padded"} for name in ("fastlm", "padded")}
+    _both(repeats, jobs, "padded")
+
+
+def store_job(data: str, n: int) -> dict[str, float]:
+    from fastlm import CausalLMDataLoaders
+
+    rows = only(instructions(data), "prompt", "completion")
+    with open("chats.jsonl", "w") as file:
+        file.writelines(json.dumps(rows[i % len(rows)]) + "\n" for i in range(n))
+    start = time.perf_counter()
+    CausalLMDataLoaders.from_chats("chats.jsonl", MODEL)
+    return {"seconds": time.perf_counter() - start}
+
+
+def many_conversations(data: str, repeats: int) -> None:
+    "time and peak memory to store 10,000 and 100,000 conversations"
+    table(
+        ["", "seconds", "peak_mb"], [[n, *run("chats.store_job", data=data, n=n).values()] for n in (10_000, 100_000)]
+    )
+
+
+def raschka(data: str, repeats: int) -> None:
+    "untuned gpt2-medium on records 1045 to 1084, as in chapter 7 of LLMs-from-scratch, which reports 3.7619"
+    from fastlm import CausalLMDataLoaders, causal_lm_learner
+
+    opening = (
+        "Below is an instruction that describes a task. Write a response that appropriately completes the request."
+    )
+    rows = []
+    for record in json.loads(Path(data, "instructions.json").read_text(encoding="utf-8"))[1045:1085]:
+        detail = f"\n\n### Input:\n{record['input']}" if record["input"] else ""
+        prompt = f"{opening}\n\n### Instruction:\n{record['instruction']}{detail}\n\n### Response:\n"
+        rows.append({"prompt": prompt, "completion": record["output"]})
+    dls = CausalLMDataLoaders.from_chats(
+        rows, "openai-community/gpt2-medium", rows, chat_template=False, train_on="all"
+    )
+    learn = causal_lm_learner(dls, precision="fp32")
+    print(f"mean of five batches: {sum(learn.validate(dl=[batch])[0] for batch in dls.valid) / 5:.5f}")

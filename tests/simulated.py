@@ -1,0 +1,114 @@
+"""An accelerator written in Python, for finding device faults without one.
+
+Its tensors keep their values on the CPU. It refuses to mix devices, as CUDA does, and counts each time that the host
+would have to wait for it. Importing this file changes torch for good, so only `simulated_job.py` does.
+"""
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+aten = torch.ops.aten
+WAITS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten.is_nonzero}
+CROSSES = {aten.copy_, aten._to_copy, aten.index, aten.index_put_, aten._index_put_impl_, aten._pack_padded_sequence}
+waits = []
+
+
+class Backend:
+    def __getattr__(self, name):
+        answers = {"is_initialized": True, "is_available": True, "current_device": 0, "device_count": 1}
+        answers |= {"_is_in_bad_fork": False, "get_amp_supported_dtype": [torch.float16, torch.bfloat16]}
+        if name in answers or name in ("synchronize", "empty_cache", "manual_seed_all"):
+            return lambda *_: answers.get(name)
+        raise AttributeError(name)
+
+    def manual_seed(self, seed):
+        torch.default_generator.manual_seed(seed)
+
+    def get_rng_state(self, device=None):
+        return torch.get_rng_state()
+
+    def set_rng_state(self, state, device=None):
+        torch.set_rng_state(state)
+
+
+_setup_privateuseone_for_python_backend("sim", Backend())
+DEVICE = torch.device("sim", 0)
+
+
+class OnDevice(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @staticmethod
+    def __new__(cls, values):
+        shape = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
+        tensor = torch.Tensor._make_wrapper_subclass(cls, values.shape, device=DEVICE, **shape)
+        tensor.values_ = values
+        return tensor
+
+    def __repr__(self):
+        return f"OnDevice({self.values_})"
+
+    def __tensor_flatten__(self):
+        return ["values_"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner, *_):
+        return OnDevice(inner["values_"])
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+    def as_subclass(self, _):
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        return run(op, *args, **kwargs or {})
+
+
+def run(op, *args, **kwargs):
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    if op.overloadpacket not in CROSSES and any(tensor.is_cpu and tensor.ndim for tensor in tensors):
+        raise RuntimeError(f"Expected all tensors to be on the same device, in {op}")
+    to_host = kwargs.get("device") == torch.device("cpu") or (op.overloadpacket is aten.copy_ and args[0].is_cpu)
+    masked = op.overloadpacket is aten.index and any(
+        index is not None and index.dtype == torch.bool for index in args[1]
+    )
+    if to_host or masked or op.overloadpacket in WAITS:
+        waits.append(str(op))
+    owners = {id(tensor.values_): tensor for tensor in tensors if isinstance(tensor, OnDevice)}
+    args, kwargs = tree_map_only(OnDevice, lambda tensor: tensor.values_, (args, kwargs))
+    with torch.autocast("cpu", enabled=False):
+        out = op(*args, **kwargs | ({"device": "cpu"} if "device" in kwargs else {}))
+    if to_host:
+        return out
+    return tree_map_only(
+        torch.Tensor, lambda t: owners[id(t)] if id(t) in owners and op._schema.is_mutable else OnDevice(t), out
+    )
+
+
+library = torch.library.Library("aten", "IMPL")
+for op in (
+    aten.empty.memory_format,
+    aten.empty_strided.default,
+    aten.arange.default,
+    aten.arange.start,
+    aten.arange.start_step,
+):
+    library.impl(op, lambda *args, op=op, **kwargs: run(op, *args, **kwargs), "PrivateUse1")
+library.impl("_copy_from", lambda source, target, *_: run(aten.copy_.default, target, source), "PrivateUse1")
+
+
+def in_half(op, *args, **kwargs):
+    "Autocast, for the products."
+    dtype = torch.get_autocast_dtype("sim")
+    args = tree_map_only(torch.Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, args)
+    with torch.autocast("sim", enabled=False):
+        return op(*args, **kwargs)
+
+
+others = torch.library.Library("_", "IMPL")
+others.fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
+for op in (aten.linear, aten.addmm, aten.mm, aten.bmm, aten.matmul, aten.scaled_dot_product_attention):
+    library.impl(op.default, lambda *args, op=op.default, **kwargs: in_half(op, *args, **kwargs), "AutocastPrivateUse1")
