@@ -6,7 +6,7 @@ WITH_QUARTO := $(if $(shell command -v quarto),,micromamba run -p $(abspath $(QU
 OLDEST := torch==2.6.0 torchvision==0.21.0 fastai==2.8.4 transformers==4.56.2
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint exported notebooks pytest export outputs docs dist test-versions test-oldest test-newest
+.PHONY: gpu-check llama demo test lint exported notebooks pytest export outputs docs dist test-versions test-oldest test-newest
 
 demo: $(VENV)/.installed
 	$(BIN)/fastlm demo
@@ -24,8 +24,17 @@ exported: $(VENV)/.dev
 notebooks: $(VENV)/.dev
 	FASTLM_QUICK=1 OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
 
-pytest: $(VENV)/.dev
+pytest: $(VENV)/.dev llama
 	$(BIN)/pytest -n 2 -q
+
+# The GGUF tests run against llama.cpp, and skip without it.
+llama:
+	@command -v llama-server >/dev/null || test -e .llama-env/bin/llama-server || \
+		{ command -v micromamba >/dev/null && micromamba create -y -q -p $(abspath .llama-env) -c conda-forge 'llama.cpp=*=cpu*'; } || \
+		echo "No llama.cpp, and micromamba could not fetch it: the tests against it will skip."
+
+gpu-check: $(VENV)/.dev
+	$(BIN)/python tools/gpu_check.py
 
 export: $(VENV)/.dev
 	$(BIN)/ruff format -q nbs tests benchmarks tools

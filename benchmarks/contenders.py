@@ -83,6 +83,7 @@ class Job:
             "report_to": [],
             "use_cpu": DEVICE == "cpu",
             "bf16": self.precision == "bf16",
+            "fp16": self.precision == "fp16",
             "gradient_checkpointing": False,
             "disable_tqdm": True,
         }

@@ -23,22 +23,30 @@ website:
     collapse-level: 1
     contents:
       - index.ipynb
+      - reference.ipynb
       - section: Tutorials
         contents: tutorials/*.ipynb
-      - section: Reference
-        contents: [formats.md, performance.md, contributing.md]
-      - section: Data
-        contents:
-          - auto: "0?_*.ipynb"
-          - auto: "1?_*.ipynb"
-      - section: Models
-        contents:
-          - auto: "2?_*.ipynb"
-          - auto: "3?_*.ipynb"
-      - section: Training
-        contents:
-          - auto: "4?_*.ipynb"
-          - auto: "5?_*.ipynb"
-      - section: On top
-        contents:
-          - auto: "6?_*.ipynb"
+      - section: Look-up
+        contents: [symptoms.md, formats.md, performance.md, contributing.md]
+      - section: runtime
+        contents: runtime/*.ipynb
+      - section: text
+        contents: text/*.ipynb
+      - section: tokens
+        contents: tokens/*.ipynb
+      - section: data
+        contents: data/*.ipynb
+      - section: models
+        contents: models/*.ipynb
+      - section: kernels
+        contents: kernels/*.ipynb
+      - section: saving
+        contents: saving/*.ipynb
+      - section: lm
+        contents: lm/*.ipynb
+      - section: train
+        contents: train/*.ipynb
+      - section: cli
+        contents: cli/*.ipynb
+      - section: Compatibility
+        contents: [blurr.ipynb, legacy.ipynb, upgrades.ipynb]

@@ -19,7 +19,9 @@ def tidy(outputs: list[nbformat.NotebookNode]) -> list[nbformat.NotebookNode]:
                 continue
         elif "text/html" in output.data:
             output.data.pop("text/markdown", None)  # fastprogress gives its HTML again in a code fence
-            if not output.data["text/html"].strip() or output.data["text/html"].lstrip().startswith("<style>"):
+            output.data["text/html"] = re.sub(r"<progress.*?</progress>[^<]*", "", output.data["text/html"], flags=re.S)
+            has_text = re.sub(r"<[^>]*>|\s", "", output.data["text/html"])
+            if not has_text or output.data["text/html"].lstrip().startswith("<style>"):
                 continue
         kept.append(output)
     return kept

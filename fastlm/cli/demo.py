@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['demo_texts', 'run_demo']
 
-# %% ../../nbs/cli/02_demo.ipynb #fb169f3b
+# %% ../../nbs/cli/02_demo.ipynb #15a87e07
 from pydoc_data.topics import topics
 
 from fastai.torch_core import set_seed
 
 from ..data.dataloaders import CausalLMDataLoaders
 from ..runtime.display import show
+from ..runtime.messages import say
 from ..train.factory import causal_lm_learner
 
 # %% ../../nbs/cli/02_demo.ipynb #08423180
@@ -28,7 +29,7 @@ def demo_texts() -> tuple[list[str], list[str]]:
     valid = [text for text in documents if len(text) < 3000][::7]
     return [text for text in documents if text not in valid], valid
 
-# %% ../../nbs/cli/02_demo.ipynb #c5e0af63
+# %% ../../nbs/cli/02_demo.ipynb #7ca95d41
 def run_demo(model: str = "distilgpt2", steps: int = 70) -> None:
     set_seed(0)
     train, valid = demo_texts()
@@ -37,4 +38,8 @@ def run_demo(model: str = "distilgpt2", steps: int = 70) -> None:
     )
 
     learn.fit_steps(steps, 3e-4)
-    show(learn.review(prompts="When a function is called,"))
+    review = learn.review(prompts="When a function is called,")
+    assert review.before is not None
+    say(f"Before fine-tuning: perplexity {review.before.perplexity:.1f}")
+    say(f"After fine-tuning: perplexity {review.after.perplexity:.1f}\n")
+    show(review)

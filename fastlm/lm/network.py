@@ -52,7 +52,7 @@ def has_extra_loss(model: Model) -> bool:
         out = model(input_ids=ids, labels=torch.full_like(ids, IGNORE), num_items_in_batch=1, use_cache=False)
     return getattr(out, "aux_loss", None) is not None or bool(out.loss is not None and out.loss > 0)
 
-# %% ../../nbs/lm/01_network.ipynb #04cb93f9
+# %% ../../nbs/lm/01_network.ipynb #f717b788
 class Network(nn.Module):
     "A Hugging Face causal model that maps ids to a plain tensor of logits."
 
@@ -120,4 +120,10 @@ class Network(nn.Module):
 
     def with_weights(self, work: Callable[[], T]) -> T:
         "`work`, which uses parts of the model. A sharded model has its own way to gather them for it."
-        return getattr(unwrapped(self.hf), "with_weights", lambda work: work())(work)
+        model = unwrapped(self.hf)
+        if not hasattr(model, "with_weights"):
+            return work()
+        result = model.with_weights(work)
+        if not torch.is_grad_enabled():  # no backward pass will come to split them again
+            model.reshard()
+        return result

@@ -1,9 +1,11 @@
 """Lays out the files that the tutorials read, in a temporary folder.
 
-FASTLM_DATA names a folder with tinyshakespeare.txt and eca-de-queiros/; without it Python's help text stands in.
-FASTLM_QUICK=1, as in `make test`, shrinks every tutorial to seconds.
+FASTLM_DATA names the benchmarks' data folder; without it Python's help text and made-up instructions stand in.
+FASTLM_QUICK=1, as in `make test`, shrinks every tutorial to seconds: tiny models take the names of the real ones, and
+no fit has more than 30 steps.
 """
 
+import json
 import os
 import shutil
 import tempfile
@@ -14,20 +16,41 @@ import fastlm
 QUICK = bool(os.environ.get("FASTLM_QUICK"))
 
 
-def sized(full: int, quick: int) -> int:
-    return quick if QUICK else full
+def _stand_ins(texts: list[str]) -> None:
+    tokenizer = fastlm.train_tokenizer(texts, 400)
+    for name in ("gpt2", "distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"):
+        fastlm.CausalLM(fastlm.gpt2_config(n_layer=1, n_embd=32), tokenizer).save_pretrained(name)
+    fit_steps = fastlm.CausalLMLearner.fit_steps
+
+    def fit_briefly(learn: fastlm.CausalLMLearner, n_steps: int, *args: object, **options: object) -> None:
+        if n_steps > 30 and "valid_every" in options:
+            options["valid_every"] = 15
+        fit_steps(learn, min(n_steps, 30), *args, **options)
+
+    fastlm.CausalLMLearner.fit_steps = fit_briefly
+
+
+def _instructions() -> list[dict[str, str]]:
+    answers = [{"output": f"{2 * n}.", "chosen": f"Gladly: {2 * n}.", "rejected": "Count it."} for n in range(1100)]
+    return [{"instruction": "Double it.", "input": str(n), **answer} for n, answer in enumerate(answers)]
 
 
 def enter() -> None:
-    "Move into a new folder that holds corpus/, portuguese/ and shakespeare.txt."
+    "Move into a new folder that holds corpus/, portuguese/, shakespeare.txt, instructions.json and support.jsonl."
     data = Path(os.environ["FASTLM_DATA"]).resolve() if "FASTLM_DATA" in os.environ and not QUICK else None
     os.chdir(tempfile.mkdtemp())
     os.environ["FASTLM_CACHE"] = os.path.abspath("cache")
     train, valid = fastlm._load("cli.demo").demo_texts()
-    for split, texts in {"train": train[: sized(len(train), 3)], "valid": valid[: sized(len(valid), 1)]}.items():
+    plays = (data / "tinyshakespeare.txt").read_text() if data else "\n".join(train).replace(". ", ".\n")
+    if QUICK:
+        train, valid, plays = [text[:900] for text in train[:3]], [valid[0][:900]], plays[:20_000]
+        _stand_ins(train)
+    for split, texts in {"train": train, "valid": valid}.items():
         Path("corpus", split).mkdir(parents=True)
         for i, text in enumerate(texts):
-            Path("corpus", split, f"{i:02}.txt").write_text(text[: sized(len(text), 600)], encoding="utf-8")
+            Path("corpus", split, f"{i:02}.txt").write_text(text, encoding="utf-8")
     shutil.copytree(data / "eca-de-queiros" if data else "corpus", "portuguese")
-    plays = (data / "tinyshakespeare.txt").read_text() if data else "\n".join(train).replace(". ", ".\n")
-    Path("shakespeare.txt").write_text(plays[: sized(len(plays), 20_000)], encoding="utf-8")
+    Path("shakespeare.txt").write_text(plays, encoding="utf-8")
+    records = json.loads((data / "instructions.json").read_bytes()) if data else _instructions()
+    Path("instructions.json").write_text(json.dumps(records))
+    Path("support.jsonl").write_text("\n".join(map(json.dumps, records[:24])))
