@@ -13,7 +13,6 @@ ALL = [
     speed.large_batches,
     speed.memory,
     defaults.against_defaults,
-    defaults.tuned,
     chats.conversations,
     chats.long_conversations,
     chats.preferences,

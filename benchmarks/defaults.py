@@ -1,4 +1,4 @@
-"""Time to a loss: defaults against defaults, and tuned against tuned."""
+"""Time to a loss, defaults against defaults."""
 
 import itertools
 import time
@@ -9,8 +9,7 @@ from benchmarks.chats import instructions, only
 from benchmarks.harness import run, table
 
 CORPORA = "shakespeare", "portuguese", "instructions"
-PEER_STEPS, LENGTHS = 60, (8, 12, 16, 20, 24, 32, 40, 50, 60)
-GRID = list(itertools.product([1e-4, 3e-4, 1e-3], [0.0, 1.0], ["linear", "cosine"]))  # rate, drop_mult, schedule
+PEER_STEPS, LENGTHS = 40, (12, 16, 20, 24, 32, 40)
 
 
 def loaders(data: str, corpus: str, model: str, seed: int) -> Any:
@@ -31,13 +30,13 @@ def loaders(data: str, corpus: str, model: str, seed: int) -> Any:
     return CausalLMDataLoaders.from_texts(train, model, valid, bs=4, seq_len=128, seed=seed)
 
 
-def _trainer(learn: Any, data: str, corpus: str, steps: int, seed: int, **settings: Any) -> None:
-    "Trainer, or SFTTrainer, with its own defaults but for `settings`; gradient checkpointing would only slow it."
+def _trainer(learn: Any, data: str, corpus: str, steps: int, seed: int) -> None:
+    "Trainer, or SFTTrainer, with its own defaults; gradient checkpointing would only slow it."
     from datasets import Dataset
     from transformers import Trainer, TrainingArguments
     from trl import SFTConfig, SFTTrainer
 
-    settings |= {"max_steps": steps, "per_device_train_batch_size": learn.dls.bs, "seed": seed, "report_to": []}
+    settings = {"max_steps": steps, "per_device_train_batch_size": learn.dls.bs, "seed": seed, "report_to": []}
     settings |= {
         "use_cpu": learn.dls.device.type == "cpu",
         "bf16": False,
@@ -54,9 +53,7 @@ def _trainer(learn: Any, data: str, corpus: str, steps: int, seed: int, **settin
         Trainer(learn.lm.model, TrainingArguments("out", **settings), train_dataset=rows).train()
 
 
-def job(
-    who: str, data: str, corpus: str, steps: int, seed: int, model: str = "distilgpt2", tuned: Any = None
-) -> dict[str, float]:
+def job(who: str, data: str, corpus: str, steps: int, seed: int, model: str = "distilgpt2") -> dict[str, float]:
     "The seconds from the first forward pass to the last, the validation loss, and the forgetting."
     from transformers import set_seed
 
@@ -64,8 +61,7 @@ def job(
     from fastlm.lm.judging import own_words
 
     set_seed(seed)
-    rate, drop_mult, schedule = tuned or (None, 1.0, None)
-    learn = causal_lm_learner(loaders(data, corpus, model, seed), precision="fp32", drop_mult=drop_mult)
+    learn = causal_lm_learner(loaders(data, corpus, model, seed), precision="fp32")
     words, ticks = [text for _, text in own_words(load_lm(model))], []
     before = learn.evaluate(words).loss
 
@@ -75,22 +71,20 @@ def job(
 
     learn.lm.model.get_input_embeddings().register_forward_pre_hook(tick)
     if who == "fastlm":
-        (learn.fit_steps(steps, rate, **{"pct_start": 0.3} if schedule == "linear" else {}))
+        learn.fit_steps(steps)
     else:
-        _trainer(
-            learn, data, corpus, steps, seed, **{"learning_rate": rate, "lr_scheduler_type": schedule} if tuned else {}
-        )
+        _trainer(learn, data, corpus, steps, seed)
     seconds = (ticks[-1] - ticks[0]) * steps / (steps - 1)
     return {"seconds": seconds, "loss": learn.validate()[0], "forgetting": learn.evaluate(words).loss - before}
 
 
-def _race(data: str, corpus: str, seed: int, ours: Any = None, theirs: Any = None) -> None:
+def _race(data: str, corpus: str, seed: int) -> None:
     "The peer's run, and fastlm's shortest that ends as low."
     shared = {"data": data, "corpus": corpus, "seed": seed}
-    peer = run("defaults.job", who="peer", steps=PEER_STEPS, tuned=theirs, **shared)
+    peer = run("defaults.job", who="peer", steps=PEER_STEPS, **shared)
     rows = [[f"{corpus}, seed {seed}: the peer", PEER_STEPS, peer["seconds"], peer["loss"], peer["forgetting"], ""]]
     for steps in LENGTHS:
-        result = run("defaults.job", who="fastlm", steps=steps, tuned=ours, **shared)
+        result = run("defaults.job", who="fastlm", steps=steps, **shared)
         sooner = f"{peer['seconds'] / result['seconds']:.1f}" if result["loss"] <= peer["loss"] else ""
         rows.append(["fastlm", steps, result["seconds"], result["loss"], result["forgetting"], sooner])
         if sooner:
@@ -99,19 +93,6 @@ def _race(data: str, corpus: str, seed: int, ours: Any = None, theirs: Any = Non
 
 
 def against_defaults(data: str, repeats: int) -> None:
-    "the time that fit_steps needs to reach the loss at which 60 steps of Trainer's defaults end; a seed a turn"
+    "the time that fit_steps needs to reach the loss at which 40 steps of Trainer's defaults end; a seed a turn"
     for corpus, seed in itertools.product(CORPORA, range(repeats)):
         _race(data, corpus, seed)
-
-
-def tuned(data: str, repeats: int) -> None:
-    "the same, after each side has taken the best of twelve settings of rate, dropout and schedule"
-    for corpus in CORPORA:
-        shared = {"data": data, "corpus": corpus, "seed": 0, "steps": PEER_STEPS // 2}
-        best = [
-            min(GRID, key=lambda point: run("defaults.job", who=who, tuned=point, **shared)["loss"])
-            for who in ("fastlm", "peer")
-        ]
-        print(f"{corpus}: fastlm takes {best[0]}, and the peer {best[1]}\n")
-        for seed in range(repeats):
-            _race(data, corpus, seed, *best)

@@ -132,6 +132,7 @@ KEPT_PATHS = {
     "train.objectives.NextToken",
     "train.records.CardRecord",
     "train.records.StepRecorder",
+    "train.start.Start",
 }
 KEPT_PATHS -= {"kernels.dropout.dropout", "kernels.gelu.Gelu"}
 
@@ -171,3 +172,47 @@ def test_public_names_load_and_shadow_none_of_fastais():
     assert all(getattr(fastlm, name).__doc__ for name in fastlm.__all__) and not set(fastlm.__all__) & set(
         dir(fastai.text.all)
     )
+
+
+LATER = FIXTURES.with_name("format-2")
+
+
+@pytest.mark.parametrize("method", ["fit_one_cycle", "fine_tune", "fit"])
+def test_a_checkpoint_ends_with_the_default_rates_that_it_began_with(method):
+    def fit(*cbs, **options):
+        learn = causal_lm_learner(fixture_learner().dls, FIXTURES / "gpt2", **options)
+        getattr(learn, method)(2, cbs=list(cbs))
+        return learn.validate()[0]
+
+    with pytest.raises(RuntimeError, match="crash"):
+        fit(CheckpointCallback("run", 1), Fail(1), lr=1e-4)
+    assert fit(CheckpointCallback("run", 1)) == pytest.approx(fit(lr=1e-4), abs=1e-6) != fit()
+
+
+@pytest.mark.filterwarnings("ignore:load_learner")
+def test_files_of_format_2_open():
+    stored = json.loads((LATER / "expected.json").read_text())
+
+    def make():
+        dls = CausalLMDataLoaders.from_preferences(
+            stored["pairs"],
+            FIXTURES / "gpt2",
+            stored["pairs"],
+            chat_template=False,
+            bs=2,
+            seed=0,
+            device="cpu",
+            cache_dir="cache",
+        )
+        return causal_lm_learner(dls, FIXTURES / "gpt2", path=LATER, model_dir=".")
+
+    shutil.copytree(LATER / "cache", "cache")
+    resumed = make()
+    assert len(list(Path("cache").rglob("*.pack"))) == len(list((LATER / "cache").rglob("*.pack")))
+    resumed.fit_steps(4, 1e-2, cbs=[CheckpointCallback(shutil.copytree(LATER / "run", "run")), Fail(2)])
+    for learn in (resumed, make().load("trained")):
+        assert learn.validate()[0] == pytest.approx(stored["loss"], abs=1e-4)
+    opened = [load_lm(LATER / "model"), load_lm("run")]
+    if stored["versions"] == {"fastai": fastai.__version__, "transformers": transformers.__version__}:
+        opened.append(fastai.text.all.load_learner(LATER / "export.pkl"))
+    assert {lm.chat("the", temperature=0, max_new_tokens=5) for lm in opened} == {stored["answer"]}

@@ -105,6 +105,7 @@ def test_an_archive_stays_inside_its_folder_and_its_limit(tok, monkeypatch):
         ("a.json", '{"a": {"b": [{"body": "One.", "n": NaN}, {"body": "Two."}]}, "c": ["x"]}', {"text_col": "body"}),
         ("a.json", '{"first": [{"text": "One."}, {"text": "Two."}], "other": ["x"]}', {"text_col": "first"}),
         ("a", '{"author": "x", "body": "One."}\n{"author": "y", "body": "Two."}', {"text_col": "body"}),
+        ("a.json", '["One.",\n"Two.",\n]\n', {}),
         ("a.csv", "a1,One.\n7,Two.\n", {"header": False, "text_col": 1}),
     ],
 )

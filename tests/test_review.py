@@ -56,7 +56,7 @@ def test_overfitting_shows_and_a_higher_rate_forgets_more(tok, base):
 
 def test_a_new_model_a_new_tokenizer_and_a_lost_base(tok, base):
     assert learner(loaders(tok)).review(LINES[:9], max_tokens=40).before is None
-    moved = causal_lm_learner(loaders(train_tokenizer([TEXT[::-1]], 270)), base).review()
+    moved = causal_lm_learner(loaders(train_tokenizer([TEXT[::-1]], 270), seq_len=128), base).review()
     assert moved.measure == "bits_per_byte" and "perplexity" not in repr(moved)
     assert moved.before.bits_per_byte == pytest.approx(load_lm(base).evaluate(LINES[60:]).bits_per_byte, rel=0.1)
     learn = causal_lm_learner(loaders(tok), base)

@@ -52,10 +52,20 @@ def json_lines(path: str, options: ReadOptions, notes: Counter[str]) -> Iterator
         else:
             yield place, value
 
-# %% ../../nbs/text/07_json_files.ipynb #d78e90b1
+# %% ../../nbs/text/07_json_files.ipynb #56e3a194
 _IJSON = ijson.get_backend("python")
 _NAN = re.compile(r'(?<=[^\\\s:,\[{]":)\s*(NaN|-?Infinity)')  # after the quote that closes a key, so in no string
 _OPENS, _CLOSES = ("start_map", "start_array"), ("end_map", "end_array")
+
+
+def _without_last_comma(chunks: Iterable[str]) -> Iterator[str]:
+    "People leave one after the last item of a list."
+    held = ""
+    for chunk in chunks:
+        held += chunk
+        yield held[:-1000]
+        held = held[-1000:]
+    yield re.sub(r",(?=\s*\]\s*\Z)", "", held)
 
 
 def _portions(chunks: Iterable[str]) -> Iterator[str]:
@@ -87,7 +97,7 @@ class _Events:
         parser = _IJSON.basic_parse_coro(events, multiple_values=True)
         started = False
         try:
-            for portion in filter(None, _portions(self.chunks)):
+            for portion in filter(None, _portions(_without_last_comma(self.chunks))):
                 self.record_size += len(portion)
                 if self.record_size > MAX_RECORD:
                     raise too_long(self.place)

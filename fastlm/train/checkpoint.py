@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['CheckpointCallback']
 
-# %% ../../nbs/train/22_checkpoint.ipynb #59c6852f
+# %% ../../nbs/train/22_checkpoint.ipynb #77a74902
 import random
 import shutil
 import signal
 import tempfile
 import threading
 import zlib
+from contextlib import ExitStack
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -35,6 +36,7 @@ from ..runtime.writing import check_writable
 from ..saving.card import Provenance
 from ..saving.checkpoints import checkpoint_files, describe_model, newest_state
 from ..saving.states import load_shards, plain, save_shards, write_state
+from .defaults import FASTAI_MOMS, SMALL_MODEL, as_first_released
 from .state import differences, identity, load_optimizer, match_added_tokens, shape_differences
 
 # %% ../../nbs/train/22_checkpoint.ipynb #24eb71ad
@@ -95,6 +97,25 @@ def _schedule(learn: Learner) -> Options:
         "drop_mult": learn.drop_mult,
         "sampled_softmax": learn.objective.sampler is not None,
     }
+
+# %% ../../nbs/train/22_checkpoint.ipynb #9dca7e0d
+def _return_to_first_defaults(learn: Learner, schedule: Options) -> bool:
+    "Switch `learn` to the first release's defaults, if they give the saved `schedule`."
+    if learn.moms is not SMALL_MODEL["moms"]:
+        return False
+    with ExitStack() as undo:
+        for cb in learn.cbs:
+            if isinstance(cb, ParamScheduler):
+                undo.callback(setattr, cb, "scheds", cb.scheds)
+                cb.scheds = {name: as_first_released(name, curve) for name, curve in cb.scheds.items()}
+        rates = [hyper["lr"] for hyper in learn.opt.hypers]
+        undo.callback(learn.opt.set_hyper, "lr", rates)
+        learn.opt.set_hyper("lr", [rate * 1e-4 / SMALL_MODEL["lr"] for rate in rates])
+        if differences(schedule, _schedule(learn)):
+            return False
+        undo.pop_all()
+    learn.lr, learn.moms = 1e-4, FASTAI_MOMS
+    return True
 
 # %% ../../nbs/train/22_checkpoint.ipynb #b79c60af
 def _trackers(learn: Learner) -> dict[str, TrackerCallback]:
@@ -184,7 +205,7 @@ def _write(folder: Path, state: Options, keep: int) -> None:
 
     from_main(write)
 
-# %% ../../nbs/train/22_checkpoint.ipynb #0822feb7
+# %% ../../nbs/train/22_checkpoint.ipynb #0e4237d1
 _FINISHED = WeakKeyDictionary[Learner, dict[str, list[Options]]]()  # the fits of each learner, by folder
 
 
@@ -230,6 +251,8 @@ class CheckpointCallback(Callback):
         if match_added_tokens(learn, state["weights"]):
             self._schedule = plain(_schedule(learn))
         saved, fit = state["fits"][index], learn.current_fit
+        if differences(saved["schedule"], self._schedule) and _return_to_first_defaults(learn, saved["schedule"]):
+            self._schedule = plain(_schedule(learn))
         found = (
             differences(state["identity"], _identity(learn))
             or shape_differences(state["weights"], _weights(learn))

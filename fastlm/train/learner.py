@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['P', 'R', 'Callbacks', 'split_layers', 'CausalLMLearner']
 
-# %% ../../nbs/train/20_learner.ipynb #74a6cb57
+# %% ../../nbs/train/20_learner.ipynb #cc51b520
 import copy
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -59,7 +59,7 @@ from ..runtime.distributed import join, rank, summed, world_size
 from ..runtime.messages import check_counts, option, warn
 from ..text.splits import TextSource
 from ..tokens.tokenizers import Tokenizer, vocab_digest
-from .defaults import default_settings
+from .defaults import FASTAI_MOMS, SMALL_MODEL, default_settings
 from .fit import Fit, Health, Steps, agree_on
 from .forward import Forward, Prediction
 from .inspection import batches_to_gather, summary_of, worst_passages
@@ -103,7 +103,7 @@ def _out_of_memory(rows: int, width: int) -> torch.OutOfMemoryError:
         f"{option('lora', 8)}, or lower {option('seq_len')}."
     )
 
-# %% ../../nbs/train/20_learner.ipynb #ec6f082a
+# %% ../../nbs/train/20_learner.ipynb #d39c59ef
 class CausalLMLearner(Learner):
     "A fastai Learner that trains `lm` on `dls`. `causal_lm_learner` makes one from names."
 
@@ -143,6 +143,8 @@ class CausalLMLearner(Learner):
         scale_dropout(lm.model, self.drop_mult, adapters=not self.objective.dropout)
         settings = {"loss_func": TokenLoss(), "opt_func": FusedAdamW, "splitter": split_layers, "train_bn": False}
         settings |= default_settings(lm, dls.train.dataset)
+        if learner_kwargs.get("lr") is not None and settings.get("moms") is SMALL_MODEL["moms"]:
+            del settings["moms"]
         if learner_kwargs.get("splitter") and isinstance(settings["lr"], list):
             settings["lr"] = slice(3e-3)  # the groups are the user's
         settings |= {name: value for name, value in learner_kwargs.items() if value is not None}
@@ -267,6 +269,8 @@ class CausalLMLearner(Learner):
     ) -> None:
         "fastai's one cycle over `n_epoch` passes, validating after each or every `valid_every` steps."
         cbs = L(cbs) + ([] if valid_every is None else [Steps(valid_every=valid_every)])
+        if moms is None and lr_max is not None and self.moms is SMALL_MODEL["moms"]:
+            moms = FASTAI_MOMS
         super().fit_one_cycle(n_epoch, lr_max, div, div_final, pct_start, wd, moms, cbs, reset_opt, start_epoch)
 
     def fit_steps(
@@ -296,17 +300,20 @@ class CausalLMLearner(Learner):
 
         With no `base_lr`, a learner whose `lr` is a slice or a list keeps those rates, and `lr_mult` is not used.
         """
-        if base_lr is None and not isinstance(self.lr, float):
-            frozen = unfrozen = self.lr
-        else:
-            base_lr = base_lr or 2 * self.lr
-            frozen, unfrozen = slice(base_lr), slice(base_lr / 2 / lr_mult, base_lr / 2)
+
+        def rates() -> tuple[Rates, Rates]:
+            "Frozen and unfrozen. They are asked for twice, since resuming may change `self.lr`."
+            if base_lr is None and not isinstance(self.lr, float):
+                return self.lr, self.lr
+            highest = base_lr or 2 * self.lr
+            return slice(highest), slice(highest / 2 / lr_mult, highest / 2)
+
         if freeze_epochs:
             self.freeze()
-            self.fit_one_cycle(freeze_epochs, frozen, pct_start=0.99, valid_every=valid_every, **options)
+            self.fit_one_cycle(freeze_epochs, rates()[0], pct_start=0.99, valid_every=valid_every, **options)
         self.unfreeze()
         if epochs or not freeze_epochs:
-            self.fit_one_cycle(epochs, unfrozen, pct_start=pct_start, div=div, valid_every=valid_every, **options)
+            self.fit_one_cycle(epochs, rates()[1], pct_start=pct_start, div=div, valid_every=valid_every, **options)
 
     def lr_find(
         self,
