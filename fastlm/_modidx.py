@@ -44,6 +44,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'fastlm.cli.commands._result': ('cli/commands.html#_result', 'fastlm/cli/commands.py'),
                                      'fastlm.cli.commands._say_pieces': ('cli/commands.html#_say_pieces', 'fastlm/cli/commands.py'),
                                      'fastlm.cli.commands._tokenizer': ('cli/commands.html#_tokenizer', 'fastlm/cli/commands.py'),
+                                     'fastlm.cli.commands._turns': ('cli/commands.html#_turns', 'fastlm/cli/commands.py'),
                                      'fastlm.cli.commands._write_history': ('cli/commands.html#_write_history', 'fastlm/cli/commands.py'),
                                      'fastlm.cli.commands.chat': ('cli/commands.html#chat', 'fastlm/cli/commands.py'),
                                      'fastlm.cli.commands.demo': ('cli/commands.html#demo', 'fastlm/cli/commands.py'),

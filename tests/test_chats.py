@@ -87,6 +87,7 @@ def test_train_on_and_no_template(tok):
 
 
 TEMPLATES = sorted(Path(importlib.util.find_spec("trl").origin).with_name("chat_templates").glob("*.jinja"))
+needs_templates = pytest.mark.skipif(len(TEMPLATES) < 100, reason="needs a TRL that ships its templates")
 
 
 def outcome(path):
@@ -117,6 +118,7 @@ def outcome(path):
     return "works"
 
 
+@needs_templates
 def test_every_template_in_trl_works_or_is_refused(record_property):
     refused = [path.stem for path in TEMPLATES if outcome(path) == "refused"]
     record_property("templates", f"{len(TEMPLATES) - len(refused)} of {len(TEMPLATES)} work; refused: {refused}")
@@ -124,6 +126,7 @@ def test_every_template_in_trl_works_or_is_refused(record_property):
     assert len(refused) < len(TEMPLATES) / 4
 
 
+@needs_templates
 def test_tool_calls_pass_through_and_only_the_assistant_is_scored(tok):
     call = {"type": "function", "function": {"name": "weather", "arguments": {"days": 2}}}
     messages = [

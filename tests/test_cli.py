@@ -104,6 +104,7 @@ dls.show_batch()"""
 def test_conversations_and_preferences_from_a_shell(cli, monkeypatch):
     Path("faq.csv").write_text("question,answer\n" + "".join(f"{line[:9]},the cat\n" for line in LINES))
     Path("pairs.json").write_text(json.dumps([{"prompt": line[:9], "chosen": "a", "rejected": "b"} for line in LINES]))
+    assert cli("train faq.csv --new-model gru --new-tokenizer char --out new --steps 1")[0] == 0
     assert cli("train faq.csv --model base --out out --steps 60 --lr 2e-2")[0] == 0
     monkeypatch.setattr("sys.stdin", io.StringIO("the dog\n"))
     assert cli("chat out --temperature 0")[:2] == (0, "the cat\n")

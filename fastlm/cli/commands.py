@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['train', 'generate', 'chat', 'export', 'evaluate', 'review', 'report', 'demo']
 
-# %% ../../nbs/cli/03_commands.ipynb #72abe26f
+# %% ../../nbs/cli/03_commands.ipynb #2b8d2e1f
 import json
 import sys
 import tempfile
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from pathlib import Path
@@ -33,9 +34,10 @@ from ..runtime.model_files import HISTORY
 from ..runtime.writing import check_writable, replacing, unused_name
 from ..saving.checkpoints import checkpoint_files
 from ..saving.folder import check_destination, holds_model
-from ..text.conversations import Message, kind_of_source
+from ..text.conversations import Columns, Message, chat_of, file_records, kind_of_source, only_records, pair_of
 from ..text.decoding import ReadOptions
 from ..text.files import Found, find_files, is_folder, one_file
+from ..text.shapes import BadRecord
 from ..text.splits import TextSource, files_by_split, split_folder
 from ..tokens.store import announce
 from ..tokens.stream import Origin
@@ -46,7 +48,7 @@ from ..train.factory import causal_lm_learner
 from ..train.learner import CausalLMLearner
 from ..train.samples import SampleCallback
 
-# %% ../../nbs/cli/03_commands.ipynb #5346fb3b
+# %% ../../nbs/cli/03_commands.ipynb #6c93504e
 _READING = "encoding", "text_col", "delimiter", "header", "quoted", "bad_rows", "by_line"
 
 
@@ -85,17 +87,31 @@ def _loaders(args: Namespace, tokenizer: TokenizerLike) -> CausalLMDataLoaders:
     return CausalLMDataLoaders.from_file(args.data, tokenizer, **options)
 
 
+def _turns(found: Found, kind: str, args: Namespace) -> Iterator[str]:
+    "The text of each turn under its role. A bad record is left for the loaders to report."
+    options = ReadOptions(**_given(args, *_READING))
+    read, columns = (
+        pair_of if kind == "preferences" else chat_of,
+        Columns(args.user_col, args.assistant_col, args.system_col),
+    )
+    for path in only_records(found, options).files:
+        for _, record in file_records(path, options, Counter()):
+            with suppress(BadRecord):
+                turns = [turn for side in read(record, columns) for turn in side.messages]
+                yield from (f"{turn['role'].capitalize()}:\n{turn['content']}" for turn in turns)
+
+
 def _tokenizer(args: Namespace) -> TokenizerLike:
     "The tokenizer that was named, or one trained on the training files."
     kind = args.new_tokenizer or ("bpe" if args.new_model and not args.tokenizer else None)
     if kind is None:
         return args.tokenizer or args.model
-    if _kind(args) != "text":
-        raise InputError("A new tokenizer is trained on text. For conversations, name one with --tokenizer.")
     files: TextSource | Found = args.data
     if is_folder(args.data):
         found = find_files(args.data, args.extensions or (), args.cache_dir)
         files = split_folder(found, args.train or "train", args.valid or "valid", args.valid_pct).train
+    if (kind_of_data := _kind(args)) != "text":
+        files = _turns(files if isinstance(files, Found) else one_file(args.data), kind_of_data, args)
     return train_tokenizer(files, args.vocab_size, kind, lowercase=args.lowercase, **_given(args, *_READING))
 
 
@@ -153,7 +169,7 @@ def _write_history(learn: CausalLMLearner, folder: Path) -> list[Options]:
             pd.DataFrame(rows).to_csv(draft, index=False)
     return rows
 
-# %% ../../nbs/cli/03_commands.ipynb #567a31a6
+# %% ../../nbs/cli/03_commands.ipynb #91d1e590
 _LEARNING = "precision drop_mult accum_steps lora lr wd sampled_softmax compile grad_checkpoint beta quantize shard"
 
 
@@ -182,6 +198,9 @@ def train(args: Namespace) -> None:
         notice(f"{args.out} holds a model already and was left as it is; --overwrite writes it again.")
     else:
         learn.save_pretrained(args.out, args.adapter_only, args.dtype)
+    if is_main_process() and checkpoints == args.out / "checkpoints":
+        with suppress(FileExistsError), open(args.out / ".gitignore", "x") as file:
+            file.write("checkpoints/\n")  # which git and the Hub's own upload go by
     rows = _write_history(learn, args.out)
     kept = min(rows, key=lambda row: row["valid_loss"]) if args.keep_best else rows[-1]
     figures = [

@@ -144,7 +144,7 @@ def _ends_with(source: object, token: str) -> bool:
         file.seek(max(0, file.seek(0, 2) - len(token.encode())))
         return file.read() == token.encode()
 
-# %% ../../nbs/lm/04_evaluation.ipynb #a8b5ae93
+# %% ../../nbs/lm/04_evaluation.ipynb #2b7c0c75
 def evaluate(
     network: Network,
     tokenizer: Tokenizer,
@@ -155,7 +155,7 @@ def evaluate(
 ) -> Evaluation:
     check_counts(seq_len=seq_len, stride=stride)
     if isinstance(source, TokenLoader):
-        return evaluate_loader(network, source.new(seq_len=seq_len or source.seq_len))
+        return evaluate_loader(network, source.new(seq_len=seq_len) if seq_len else source)
     seq_len = window_length(network.hf, seq_len)
     if (stride or 0) > seq_len:
         raise InputError(

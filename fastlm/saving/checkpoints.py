@@ -59,7 +59,7 @@ def checkpoints_at(path: Path) -> list[Path]:
         return []
     return checkpoint_files(path) or checkpoint_files(path / "checkpoints")
 
-# %% ../../nbs/saving/07_checkpoints.ipynb #7c042c8b
+# %% ../../nbs/saving/07_checkpoints.ipynb #828d60e6
 def describe_model(model: Model, tokenizer: Tokenizer) -> Options:
     with tempfile.TemporaryDirectory() as scratch, quiet_transformers():
         folder, source = Path(scratch), source_of(model)
@@ -69,7 +69,7 @@ def describe_model(model: Model, tokenizer: Tokenizer) -> Options:
             model.active_peft_config.save_pretrained(scratch)
         files = {file.name: np.fromfile(file, np.uint8) for file in folder.iterdir() if file.is_file()}
     base: Options = {
-        "name": "" if source.trained_since else source.name,
+        "name": source.name if has_adapters(model) and not source.trained_since else "",
         "revision": source.revision,
         "sample": source.sample,
     }

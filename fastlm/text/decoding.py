@@ -63,7 +63,7 @@ class ReadOptions:
 # What `notes` count.
 BAD_ROWS, BINARY, MISREAD = "broken rows", "binary file", "files that look like UTF-8 but were read in another encoding"
 
-# %% ../../nbs/text/05_decoding.ipynb #b2b6874d
+# %% ../../nbs/text/05_decoding.ipynb #9d4f193d
 _CHUNK = 1 << 18
 _OPENERS: dict[str, Callable[..., Any]] = {"": open, "gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
 
@@ -88,7 +88,8 @@ def _fits(path: str, encoding: str) -> bool:
 
 def _choose_encoding(path: str, head: bytes, options: ReadOptions, notes: Counter[str]) -> str | None:
     "The encoding of the file that starts with `head`; None for a binary file."
-    detected, (*first, last) = _detected(head), options.encodings()
+    *first, last = options.encodings()
+    detected = _detected(head if options.encoding or b"\0" in head else head[:4])  # else only a mark matters
     if detected in ("utf-8-sig", "utf-16", "utf-32"):  # its names for a byte-order mark
         return detected
     if b"\0" in head and not any(name.startswith(("utf-16", "utf-32")) for name in [*first, last]):
@@ -103,13 +104,13 @@ def _choose_encoding(path: str, head: bytes, options: ReadOptions, notes: Counte
         notes[MISREAD] += 1
     return encoding
 
-# %% ../../nbs/text/05_decoding.ipynb #37bb43e7
+# %% ../../nbs/text/05_decoding.ipynb #cb270e59
 def read_chunks(path: str, options: ReadOptions, notes: Counter[str]) -> Iterator[str]:
     "The text of `path` in pieces, with LF line ends and no BOM. A binary file gives none, and is noted."
     try:
         with open_bytes(path) as file:
             data, offset, line = file.read(_CHUNK), 0, 1
-            encoding = _choose_encoding(path, data[:2048], options, notes)
+            encoding = _choose_encoding(path, data[:4096], options, notes)
             if encoding is None:
                 notes[BINARY] += 1
                 return

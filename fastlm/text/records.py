@@ -64,7 +64,7 @@ def choose_column(
         f"Its columns: {some([repr(name) for name in names], 12)}. Pass {option(argument)}{likely}."
     )
 
-# %% ../../nbs/text/06_records.ipynb #71f0b951
+# %% ../../nbs/text/06_records.ipynb #38fef4a5
 Record: TypeAlias = tuple[str, object]  # its place, and itself
 
 
@@ -76,6 +76,8 @@ def _text_of(record: object, key: object) -> str:
         record = record[keys[0]] if keys else None
     if is_missing(record):
         return ""
+    if isinstance(record, list) and record and isinstance(record[0], Mapping):
+        raise BadRecord("expected text, found a list of messages, which from_chats reads")
     if not isinstance(record, str):
         raise BadRecord(f"expected text, found {type(record).__name__}")
     return whole_characters(record)
