@@ -87,7 +87,7 @@ def test_the_previous_models_files_go_with_it(tok, dls):
     tok.chat_template = {"default": "one", "tools": "two"}
     learn.save_pretrained("out")
     tok.chat_template = None
-    assert contents(learn.save_pretrained("out")) == contents(learn.save_pretrained("fresh"))
+    assert contents(learn.save_pretrained("out")) == contents(learn.save_pretrained("fresh/out"))
 
 
 def test_clearing_the_cache_takes_only_packs(dls):
