@@ -5,14 +5,16 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import chats, corpus, defaults, recipes, scaling, speed
+from benchmarks import chats, corpus, races, recipes, scaling, speed
 
 ALL = [
     speed.training,
     speed.no_dropout,
     speed.large_batches,
     speed.memory,
-    defaults.against_defaults,
+    races.against_defaults,
+    races.other_model,
+    races.against_tuned,
     chats.conversations,
     chats.long_conversations,
     chats.preferences,
@@ -39,7 +41,7 @@ ALL = [
 
 def main() -> None:
     named = {benchmark.__name__: benchmark for benchmark in ALL}
-    listing = "\n".join(f"  {name:16} {benchmark.__doc__}" for name, benchmark in named.items())
+    listing = "\n".join(f"  {name:18} {benchmark.__doc__}" for name, benchmark in named.items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks", epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter
     )
