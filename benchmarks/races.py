@@ -44,7 +44,8 @@ class Runner:
 def _race(ours: Runner, peer: Runner, peer_steps: int) -> None:
     "Find the shortest of LENGTHS that ends as low as the peer, and print every run."
     goal = peer.after(peer_steps)
-    bisect_left(LENGTHS, True, key=lambda steps: ours.after(steps)["loss"] <= goal["loss"])
+    lengths = [steps for steps in LENGTHS if steps <= peer_steps]
+    bisect_left(lengths, True, key=lambda steps: ours.after(steps)["loss"] <= goal["loss"])
     keys = ["seconds", "loss", "forgetting"]
     rows = [["the peer", peer_steps, *(goal[key] for key in keys), ""]]
     for steps, result in sorted(ours.results.items()):

@@ -137,6 +137,7 @@ def test_what_cannot_be_written_is_refused_first_and_a_modelfile_is_kept(dls):
     learn = learner(dls)
     learn.save_gguf("out/a.gguf"), learn.save_gguf("out/a.gguf")
     assert sorted(os.listdir("out")) == ["Modelfile", "a.gguf"]
+    assert "\nPARAMETER repeat_penalty 1\n" in Path("out/Modelfile").read_text()
     Path("out/Modelfile").write_text(mine := Path("out/Modelfile").read_text() + "PARAMETER temperature 0\n")
     learn.save_gguf("out/a.gguf")
     assert Path("out/Modelfile").read_text() == mine and Path("out/a.Modelfile").exists()

@@ -156,8 +156,10 @@ def _signed(body: str) -> str:
 
 def _write_modelfile(path: Path, template: str, stops: list[str], context: int) -> Path:
     source = f"FROM {json.dumps(f'./{path.name}', ensure_ascii=False) if ' ' in path.name else f'./{path.name}'}\n"
-    parameters = "".join(f"PARAMETER stop {json.dumps(stop, ensure_ascii=False)}\n" for stop in stops)
-    body = f'{source}TEMPLATE """{template}"""\n{parameters}PARAMETER num_ctx {min(context, 4096)}\n'
+    parameters = [f"stop {json.dumps(stop, ensure_ascii=False)}" for stop in stops]
+    parameters.append(f"num_ctx {min(context, 4096)}")
+    parameters.append("repeat_penalty 1")  # Ollama's own 1.1 would give other answers than `chat` does
+    body = f'{source}TEMPLATE """{template}"""\n' + "".join(f"PARAMETER {line}\n" for line in parameters)
 
     def is_free(file: Path) -> bool:
         text = file.read_text(encoding="utf-8", errors="replace") if file.exists() else _signed(body)
