@@ -1680,6 +1680,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'fastlm/train/review_page.py'),
                                           'fastlm.train.review_page.Review.save': ( 'train/review_page.html#review.save',
                                                                                     'fastlm/train/review_page.py'),
+                                          'fastlm.train.review_page._recites': ( 'train/review_page.html#_recites',
+                                                                                 'fastlm/train/review_page.py'),
                                           'fastlm.train.review_page._verdict': ( 'train/review_page.html#_verdict',
                                                                                  'fastlm/train/review_page.py'),
                                           'fastlm.train.review_page.findings_of': ( 'train/review_page.html#findings_of',

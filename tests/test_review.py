@@ -9,6 +9,7 @@ import torch
 from helpers import LINES, TEXT, learner, loaders, same, weights
 
 from fastlm import CausalLMDataLoaders, causal_lm_learner, compare_lms, load_lm, train_tokenizer
+from fastlm.train.review_page import Review, findings_of
 
 
 @pytest.fixture
@@ -75,12 +76,22 @@ def test_conversations_and_preferences(tok, base):
     learn = causal_lm_learner(CausalLMDataLoaders.from_chats(records[:60], tok, records[60:]), base)
     learn.fit_steps(40, 1e-2)
     review = learn.review()
-    assert (review.stopped, review.memorised) == (1, 1)
+    assert (review.stopped, review.memorised, review.guessed) == (1, 1, 1)
+    assert not any("recites" in sentence for sentence in review.findings)  # it answers unseen questions as well
     assert {(sample.after, sample.reference) for sample in review.samples} == {("the cat", "the cat")}
     assert {sample.prompt for sample in review.samples} <= {line[:9] for line in LINES[60:]}
     learn = causal_lm_learner(CausalLMDataLoaders.from_preferences(records[:60], tok, records[60:]), base)
     learn.fit(1, 1e-3)
     assert learn.review().preference_accuracy == learn.validate()[1] == 1
+
+
+@pytest.mark.parametrize(
+    ("memorised", "guessed", "recites"),
+    [(0.03, None, False), (0.1, None, True), (0.1, 0, True), (0.31, 0.25, False), (0.8, 0.25, True)],
+)
+def test_answers_that_it_could_guess_are_not_called_recited(memorised, guessed, recites):
+    review = Review(after=None, memorised=memorised, guessed=guessed, n_rows=55)
+    assert any("recites" in sentence for sentence in findings_of(review)) == recites
 
 
 def test_scoring_after_a_prompt_choosing_and_comparing(base, dls):

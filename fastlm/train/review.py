@@ -45,7 +45,7 @@ from ..text.reader import resolve
 from ..text.splits import TextSource
 from ..tokens.templates import template_of
 from ..tokens.tokenizers import Tokenizer, decode, vocab_digest
-from .review_page import Comparison, Curves, Review, findings_of
+from .review_page import N_PASSAGES, Comparison, Curves, Review, findings_of
 
 # %% ../../nbs/train/19_review.ipynb #bd93833f
 @dataclass
@@ -180,7 +180,8 @@ def review_of(
     exam = _Exam(lm.tokenizer, _held_out(layout, max_tokens), [], isinstance(layout, Conversations))
     exam.n_pairs = len(exam.rows) // 2 if isinstance(layout, Pairs) else 0
     exam.prompts = _prompts(exam, prompts)
-    passages = training_passages(learn.dls.train.dataset, 32, context_length(lm.model)) if len(learn.dls.train) else []
+    train = learn.dls.train
+    passages = training_passages(train.dataset, N_PASSAGES, context_length(lm.model)) if len(train) else []
     with _base(learn, base) as first, progress("The base", len(exam.rows) + 8, "row") as bar:
         words = own_words(first) if first else []
         before = _sit(first, exam, words, bar) if first else None
@@ -200,7 +201,10 @@ def review_of(
         evaluation(after), evaluation(before) if before else None, "loss" if same_tokens else "bits_per_byte"
     )
     review.memorised, review.recited = memorised, recited
-    review.stopped = after.stopped if exam.is_chat else None
+    if exam.is_chat:
+        _, n_right, n_scored = after.sums[chosen].T
+        review.guessed = float(np.mean(n_right == n_scored))
+        review.stopped = after.stopped
     review.samples = [
         Comparison(shown, before.texts[i] if before else None, after.texts[i], reference)
         for i, (_, shown, reference) in enumerate(exam.prompts)
