@@ -122,7 +122,7 @@ class TokenProgress(ProgressCallback):
         if isinstance(self.mbar, NBMasterBar):
             self.mbar.on_iter_end()
         if self._logger is print and (speed := self.learn.tokens_per_second):
-            notice(f"Trained at {speed:,.0f} tokens a second.")
+            notice(f"Trained at {speed:,.0f} scored tokens a second.")
         self.learn.logger = self._logger
         del self._logger
 
