@@ -84,7 +84,7 @@ def against_defaults(data: str, repeats: int) -> None:
 
 def other_model(data: str, repeats: int) -> None:
     "the same on SmolLM2-135M, against 24 steps and with one seed"
-    for corpus in CORPORA:
+    for corpus in ("shakespeare", "instructions"):
         ours, peer = (Runner(who, data, corpus, 0, model="HuggingFaceTB/SmolLM2-135M") for who in ("fastlm", "peer"))
         _race(ours, peer, 24)
 
