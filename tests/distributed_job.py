@@ -12,6 +12,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from fastlm import CausalLMDataLoaders, CheckpointCallback, train_tokenizer
 from fastlm.runtime.distributed import whole
+from fastlm.train.sharding import SHARDS_ON_CPU
 
 
 def scenarios(world):
@@ -62,7 +63,7 @@ def scenarios(world):
         except RuntimeError:
             assert name == "crashed"
         out[name] = weights(learn)
-    return out | preferences(tok, world) | sharded(tok, world)
+    return out | preferences(tok, world) | (sharded(tok, world) if SHARDS_ON_CPU else {})
 
 
 def preferences(tok, world):

@@ -53,7 +53,7 @@ def test_importing_fastlm_leaves_transformers_model_code_unloaded():
 
 def test_no_kernels_are_fetched_and_a_rate_limit_is_named(dls, monkeypatch):
     folder = learner(dls, "llama").save_pretrained("out")
-    assert not load_lm(folder).model.use_kernels
+    assert not getattr(load_lm(folder).model, "use_kernels", False)  # transformers 4.56 has none
 
     def limited(*_, **__):
         cause = OSError("429")

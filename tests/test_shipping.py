@@ -182,6 +182,7 @@ def hub(monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setenv("HF_ENDPOINT", address), monkeypatch.setenv("HF_TOKEN", "hf_mock")
+        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", address)  # read from HF_ENDPOINT at import
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield state
         server.shutdown()
