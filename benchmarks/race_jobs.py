@@ -63,6 +63,8 @@ def _trainer(learn: CausalLMLearner, data: str, corpus: str, steps: int, seed: i
         settings |= {"learning_rate": recipe["lr"], "warmup_steps": round(recipe["warm_up"] * steps)}
     if corpus == "instructions":
         rows = Dataset.from_list(only(instructions(data)[:935], "prompt", "completion"))
+        if recipe:
+            settings |= {"padding_free": True, "max_length": None}
         arguments = SFTConfig("out", **settings)
         SFTTrainer(learn.lm.model, arguments, train_dataset=rows, processing_class=learn.tokenizer).train()
     else:

@@ -8,7 +8,7 @@ from functools import cache
 from benchmarks.harness import Result, run, table
 
 CORPORA = "shakespeare", "portuguese", "instructions"
-LENGTHS = 8, 12, 16, 20, 24, 32, 40
+LENGTHS = 8, 12, 16, 20, 24, 28, 32, 40
 FIRST_TRIAL = {"lr": 2e-4, "drop_mult": 0, "warm_up": 0.1}
 CHANGES = {"lr": 4e-4}, {"drop_mult": 1}, {"warm_up": 0.3}
 
@@ -44,8 +44,7 @@ class Runner:
 def _race(ours: Runner, peer: Runner, peer_steps: int) -> None:
     "Find the shortest of LENGTHS that ends as low as the peer, and print every run."
     goal = peer.after(peer_steps)
-    lengths = [steps for steps in LENGTHS if steps <= peer_steps]
-    bisect_left(lengths, True, key=lambda steps: ours.after(steps)["loss"] <= goal["loss"])
+    bisect_left(LENGTHS, True, key=lambda steps: ours.after(steps)["loss"] <= goal["loss"])
     keys = ["seconds", "loss", "forgetting"]
     rows = [["the peer", peer_steps, *(goal[key] for key in keys), ""]]
     for steps, result in sorted(ours.results.items()):
