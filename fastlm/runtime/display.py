@@ -69,7 +69,8 @@ class Table:
 
     def _repr_html_(self) -> str:
         header, *rows = self._cells()
-        return html_table(header, [[as_html(cell) for cell in row] for row in rows])
+        # Without <wbr>, a run of line breaks is one long word that squeezes the other columns.
+        return html_table(header, [[as_html(cell).replace("\\n", "\\n<wbr>") for cell in row] for row in rows])
 
 
 def show(thing: object) -> None:
