@@ -2,6 +2,7 @@
 
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 import nbformat
@@ -15,6 +16,7 @@ def tidy(outputs: list[nbformat.NotebookNode]) -> list[nbformat.NotebookNode]:
             if output.name == "stderr":
                 continue  # warnings carry this machine's paths
             output.text = re.sub(r"[^\n]*\r", "", output.text)  # finished bars
+            output.text = re.sub(rf"{re.escape(tempfile.gettempdir())}/tmp\w+", "folder", output.text)
             if not output.text.strip():
                 continue
         elif "text/html" in output.data:
