@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 QUARTO ?= .quarto-env
 WITH_QUARTO := $(if $(shell command -v quarto),,micromamba run -p $(abspath $(QUARTO)))
-OLDEST := torch==2.6.0 torchvision==0.21.0 fastai==2.8.4 transformers==4.56.2 peft==0.17.0
+OLDEST := torch==2.6.0 torchvision==0.21.0 fastai==2.8.4 transformers==4.56.2 peft==0.18.1
 export PATH := $(BIN):$(PATH)
 
 .PHONY: gpu-check llama demo test lint exported notebooks pytest export outputs docs dist test-versions test-oldest test-newest

@@ -203,6 +203,8 @@ class Generator:
             [finished] * bool(self.stops or self.on_token) + [*options.get("stopping_criteria", [])]
         )
         _use_quick_top_p(self.model, options)
+        if getattr(self.model.config, "output_router_logits", False):  # transformers 4 cannot generate with them
+            options["output_router_logits"] = False
         if (least := self.minimum - (len(rows[0].ids) - rows[0].n_prompt)) > 0:
             options["min_new_tokens"] = min(least, count)
         with one_row_products(self.model) if len(rows) == 1 else nullcontext():
