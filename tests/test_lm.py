@@ -1,7 +1,9 @@
 import math
 import sys
 import threading
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,6 +11,8 @@ import transformers as hf
 from helpers import ARCHITECTURES, EOT, LINES, TEXT, learner, loaders, same, weights, write
 
 from fastlm import causal_lm_learner, load_lm, train_tokenizer
+from fastlm.kernels.one_row import one_row_product
+from fastlm.runtime.devices import CAPABILITIES, capabilities
 
 
 def lively(name="gpt2", **settings):
@@ -32,6 +36,21 @@ def test_a_batch_gives_the_greedy_text_of_single_prompts(name):
         assert lm.generate(prompts, 90, 0, **options) == [lm.generate(prompt, 90, 0, **options) for prompt in prompts]
     assert lm.model.training and lm.tokenizer.padding_side == "right"
     assert len(lm.generate(prompts, 5, 0, num_beams=3, n=2)) == 6
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_one_row_is_split_over_cores_only_where_torch_does_not_do_it(name, monkeypatch):
+    lm = lively(name, hidden_size=520, num_hidden_layers=1)  # narrower layers are never split
+    lm.model.cpu()
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    texts = []
+    for parallel in (True, False):
+        cpu = replace(capabilities(torch.device("cpu")), parallel_one_row=parallel)
+        monkeypatch.setitem(CAPABILITIES, "cpu", cpu)
+        with patch("fastlm.kernels.one_row.one_row_product", wraps=one_row_product) as split:
+            texts.append(lm.generate("the cat", 8, 0))
+        assert split.called != parallel
+    assert texts[0] == texts[1]
 
 
 def test_the_window_slides(capsys):

@@ -29,7 +29,7 @@ from ..kernels.one_row import one_row_products
 from ..models.loading import context_length, evaluating, input_device
 from ..models.vocabulary import Model, n_rows
 from ..runtime.basics import Options
-from ..runtime.devices import own_random_state, random_state, seeded_state, set_random_state
+from ..runtime.devices import capabilities, own_random_state, random_state, seeded_state, set_random_state
 from ..runtime.messages import InputError, notice
 from ..text.reader import clean
 from ..tokens.tokenizers import Tokenizer, added_bos, decode, encode, start_id, with_start
@@ -207,7 +207,8 @@ class Generator:
             options["output_router_logits"] = False
         if (least := self.minimum - (len(rows[0].ids) - rows[0].n_prompt)) > 0:
             options["min_new_tokens"] = min(least, count)
-        with one_row_products(self.model) if len(rows) == 1 else nullcontext():
+        on_one_core = len(rows) == 1 and not capabilities(ids.device).parallel_one_row
+        with one_row_products(self.model) if on_one_core else nullcontext():
             out = self.model.generate(
                 input_ids=ids,
                 attention_mask=mask,

@@ -8,6 +8,7 @@ __all__ = ['CAPABILITIES', 'Device', 'Capabilities', 'capabilities', 'best_devic
 
 # %% ../../nbs/runtime/04_devices.ipynb #28a17baf
 import os
+import platform
 import random
 import re
 from collections.abc import Iterator
@@ -35,17 +36,25 @@ class Capabilities:
     guarded_step: bool = True  # fused AdamW can clip and skip in its kernel
     grouped_keys: bool = True  # attention shares keys among heads without keeping its matrices
     dropout_without_grad: bool = True  # attention takes dropout where no input needs a gradient
+    parallel_one_row: bool = True  # the product of one row and a matrix uses every core
 
 # %% ../../nbs/runtime/04_devices.ipynb #6bfd3be3
-def _cpu_half_formats() -> tuple[str, ...]:
+def _detect_cpu() -> Capabilities:
     info = Path("/proc/cpuinfo")
-    flags = set(info.read_text(errors="replace").split()) if info.exists() else set()
-    return tuple(name for name in ("bf16", "fp16") if flags & {f"avx512_{name}", f"amx_{name}"})
+    description = info.read_text(errors="replace") if info.exists() else platform.processor()
+    words = set(description.split())
+    return Capabilities(
+        half_formats=tuple(name for name in ("bf16", "fp16") if words & {f"avx512_{name}", f"amx_{name}"}),
+        half_by_default=False,
+        runs_ahead=False,
+        pins_memory=False,
+        parallel_one_row="AuthenticAMD" not in words,
+    )
 
 
 def _detect(device: torch.device) -> Capabilities:
     if device.type == "cpu":
-        return Capabilities(_cpu_half_formats(), half_by_default=False, runs_ahead=False, pins_memory=False)
+        return _detect_cpu()
     if device.type == "cuda":
         recent = torch.cuda.is_bf16_supported(including_emulation=False)
         return Capabilities() if recent else Capabilities(("fp16",), grouped_keys=False)
