@@ -20,12 +20,18 @@ def _stand_ins(texts: list[str]) -> None:
     tokenizer = fastlm.train_tokenizer(texts, 400)
     for name in ("gpt2", "distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"):
         fastlm.CausalLM(fastlm.gpt2_config(n_layer=1, n_embd=32), tokenizer).save_pretrained(name)
+
+
+def _shorten_fits(folder: Path) -> None:
+    "Only while working in `folder`: nbdev goes on to run other notebooks in the same process."
     fit_steps = fastlm.CausalLMLearner.fit_steps
 
     def fit_briefly(learn: fastlm.CausalLMLearner, n_steps: int, *args: object, **options: object) -> None:
-        if n_steps > 30 and "valid_every" in options:
-            options["valid_every"] = 15
-        fit_steps(learn, min(n_steps, 30), *args, **options)
+        if n_steps > 30 and Path.cwd() == folder:
+            n_steps = 30
+            if "valid_every" in options:
+                options["valid_every"] = 15
+        fit_steps(learn, n_steps, *args, **options)
 
     fastlm.CausalLMLearner.fit_steps = fit_briefly
 
@@ -45,6 +51,7 @@ def enter() -> None:
     if QUICK:
         train, valid, plays = [text[:900] for text in train[:3]], [valid[0][:900]], plays[:20_000]
         _stand_ins(train)
+        _shorten_fits(Path.cwd())
     for split, texts in {"train": train, "valid": valid}.items():
         Path("corpus", split).mkdir(parents=True)
         for i, text in enumerate(texts):
