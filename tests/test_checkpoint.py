@@ -99,6 +99,7 @@ def _killed(tok, number, step):
 
 
 def test_real_signals(tok, capsys):
+    handler = signal.getsignal(signal.SIGINT)  # not the default one in a background job
     straight = script(tok, folder="straight")
     for number, step, status in [
         (signal.SIGKILL, 4, -9),
@@ -110,7 +111,7 @@ def test_real_signals(tok, capsys):
         child.join(60)
         assert child.exitcode == status
     assert same(weights(straight), weights(script(tok))) and "at step 10 of 12" in capsys.readouterr().err
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler and len(os.listdir("run")) == 2
+    assert signal.getsignal(signal.SIGINT) is handler and len(os.listdir("run")) == 2
 
 
 def test_an_interrupted_learner_goes_on_by_itself(tok):
