@@ -46,14 +46,15 @@ def _intents(data: str, mixed: bool) -> Any:
 def remedy_job(
     data: str, kind: str, steps: int = STEPS, lr: float = RATE, mixed: bool = False, **options: Any
 ) -> Result:
-    "The figures after `steps`. The part of WikiText, and the instructions, that judge are never trained on."
+    "The figures after `steps`; with 0, the base's. Nothing trains on the rows that measure forgetting."
     from fastai.torch_core import set_seed
 
     from fastlm import causal_lm_learner, token_f1
 
     set_seed(0)
     dls = shakespeare(data, "distilgpt2", mixed) if kind == "text" else _intents(data, mixed)
-    learn, result = causal_lm_learner(dls, precision="fp32", **options), {}
+    learn = causal_lm_learner(dls, precision="fp32", **options)
+    result = {}
     if steps:
         valid = dls.valid
         dls.loaders[1] = valid.new(valid.dataset.new_empty())  # so that the clock sees no validation
@@ -76,7 +77,8 @@ def replay(data: str, repeats: int) -> None:
 
     for kind in ("text", "chats"):
         job = partial(run, "forgetting.remedy_job", data=data, kind=kind)
-        base, results = job(steps=0), {name: job(**options) for name, options in REMEDIES.items()}
+        base = job(steps=0)
+        results = {name: job(**options) for name, options in REMEDIES.items()}
         rows = [["the base", "", "", "", base["F1"], ""]]
         for name, result in results.items():
             gain, rise = base["loss"] - result["loss"], result["outside"] - base["outside"]
@@ -124,7 +126,8 @@ def lora_ranks(data: str, repeats: int) -> None:
     "the loss after 40 steps on Shakespeare at each rank: at the default rate, and at 1e-3"
     rows = []
     for model, rank in [("distilgpt2", 8), ("distilgpt2", 32), ("distilgpt2", 64), ("distilgpt2", 128), (MODEL, 64)]:
-        for lr in (None, 1e-3) if rank > 8 else (None,):
+        rates = [None, 1e-3] if rank > 8 else [None]  # at rank 8 the default is 1e-3
+        for lr in rates:
             result = run("forgetting.rank_job", data=data, model=model, rank=rank, lr=lr)
             rows.append([model, rank, result["rate"], result["loss"]])
     table(["model", "rank", "rate", "loss"], rows)

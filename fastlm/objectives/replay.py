@@ -36,11 +36,13 @@ from ..text.splits import TextSource
 # %% ../../nbs/objectives/07_replay.ipynb #505eafc8
 _SEED = 1000
 _MOST_ROWS = 512
+_TEXT_LENGTH, _ANSWER_LENGTH = 64, 16  # of a sample, in tokens
 
 
 def _rows_per_step(stage: Stage) -> int:
-    "A conversation costs more than a text, for its question is computed too."
-    return math.ceil(stage.items / (4 if stage.layout.kind == "text" else 8))
+    "Fewer beside conversations, whose rows can be so short that the replayed ones would double the step."
+    own_per_replayed = 4 if stage.layout.kind == "text" else 8
+    return math.ceil(stage.items / own_per_replayed)
 
 
 class Replay(WithFrozenModel):
@@ -66,7 +68,7 @@ class Replay(WithFrozenModel):
         if self._source is not None:
             self._rows = _rows_of(self._source, stage)
             return
-        length = min(16 if stage.start.template else 64, stage.layout.seq_len)  # of an answer, or of a text
+        length = min(_ANSWER_LENGTH if stage.start.template else _TEXT_LENGTH, stage.layout.seq_len)
         with self._frozen.switch(), stage.autocast():
             self._rows = [own.row for own in own_rows(self._frozen.lm, stage.start.template, n_rows, length, _SEED)]
 

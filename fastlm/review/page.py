@@ -107,7 +107,7 @@ class Review(Fields):
         if self.grades_after:
             before = self.grades_before.mean if self.grades_before else None
             rows.append(row(self.grades_after.grader, before, self.grades_after.mean))
-        rows.append(row("answers that end in the limit", self.stopped_before, self.stopped, ".0%"))
+        rows.append(row("answers that stop within the limit", self.stopped_before, self.stopped, ".0%"))
         rows.append(row("pairs ranked right", None, self.preference_accuracy, ".0%"))
         names = (
             {"loss": "loss", "perplexity": "perplexity", "accuracy": "token accuracy"} if self.measure == "loss" else {}
