@@ -11,6 +11,7 @@ from helpers import LINES, TEXT, Gradients, config, learner, loaders, plain_loss
 from test_chats import CHATML, FAQ, chats
 
 from fastlm import CausalLMDataLoaders, causal_lm_learner, load_lm
+from fastlm.models.quantizing import import_bitsandbytes
 from fastlm.runtime.messages import FastlmWarning
 
 SIZES = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=1)
@@ -98,7 +99,8 @@ def test_experts_that_stay_whole_are_named(tok):
         causal_lm_learner(loaders(tok), "base", lora=2, quantize="4bit")
 
 
-def test_a_checkpoint_that_was_published_in_four_bits_saves_as_a_plain_folder(tok):
+def test_a_checkpoint_that_was_published_in_four_bits_saves_as_a_plain_folder(tok, monkeypatch):
+    monkeypatch.setattr(import_bitsandbytes().nn.modules, "has_avx512bf16", lambda: True)  # it then repacks weights
     published("llama", tok)
     small = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     hf.AutoModelForCausalLM.from_pretrained("base", quantization_config=small, device_map="cpu").save_pretrained(

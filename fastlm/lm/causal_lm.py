@@ -26,6 +26,7 @@ from .network import Network
 from .scores import Scores, score_text, total_logprobs
 from ..models.loading import DTYPES, check_causal, new_model, unwrapped
 from ..models.placing import Placement
+from ..models.quantizing import forbid_repacking
 from ..models.source import source_of
 from ..models.vocabulary import Model, add_stop_id, fit_vocabulary
 from ..runtime.basics import Options
@@ -83,6 +84,7 @@ class CausalLM:
             raise TypeError(
                 f"model must be a hub name, a folder, a config or a Hugging Face model, not {type(model).__name__}."
             )
+        forbid_repacking(model)
         check_causal(unwrapped(model))
         self.provenance.base = hub_name(source_of(model).given) or self.provenance.base
         self.provenance.moved |= fit_vocabulary(unwrapped(model), self.tokenizer, options)
