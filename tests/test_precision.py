@@ -22,6 +22,18 @@ def test_half_precision_gives_nearly_the_fp32_gradients(tok, device, half):
     assert 0 < (runs[0] - runs[1]).norm() < 0.03 * runs[0].norm()
 
 
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_bf16_with_dropout_draws_the_masks_of_fp32_on_a_cpu(tok, name):
+    rates = {"attn_pdrop": 0.3, "resid_pdrop": 0.3} if name == "gpt2" else {"attention_dropout": 0.3}
+    runs = []
+    for switch in (lambda learn: learn.to_fp32(), lambda learn: learn.to_bf16(force=True)):
+        learn, seen = switch(learner(loaders(tok, device="cpu"), name, rates)), Gradients()
+        torch.manual_seed(0)
+        learn.fit_steps(1, cbs=seen)
+        runs.append(torch.cat([grad.flatten() for grad in seen.kept[0].values()]))
+    assert 0 < (runs[0] - runs[1]).norm() < 0.03 * runs[0].norm()
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_an_overflow_skips_the_step_and_lowers_the_scale(tok, device):
     learn, scales, seen = learner(loaders(tok, device=device)).to_fp16(force=True, init_scale=1024.0), [], []

@@ -92,6 +92,25 @@ def _one_position(
     return out.reshape(len(query), 1, query.shape[1], -1)
 
 
+def _for_each_head(shared: Tensor, query: Tensor) -> Tensor:
+    sharing = query.shape[1] // shared.shape[1]
+    return shared.repeat_interleave(sharing, 1) if sharing > 1 else shared
+
+
+def _causal_on_cpu(query: Tensor, key: Tensor, value: Tensor, dropout: float, scale: float | None) -> Tensor:
+    "In fp32 at least: on rows of a few hundred tokens, half precision is slower there."
+    dtype = torch.promote_types(value.dtype, torch.float32)
+    q, k, v = (tensor.to(dtype) for tensor in (query, key, value))
+    with torch.autocast("cpu", enabled=False):
+        if 0 < dropout < 1:
+            q = q * (q.shape[-1] ** -0.5 if scale is None else scale)
+            flat = (_for_each_head(tensor, q).contiguous().flatten(0, 1) for tensor in (q, k, v))
+            out = _Attention.apply(*flat, Masks(dropout)).unflatten(0, q.shape[:2])
+        else:
+            out = nn.functional.scaled_dot_product_attention(q, k, v, None, dropout, True, scale=scale, enable_gqa=True)
+    return out.transpose(1, 2).to(value.dtype).contiguous()
+
+
 def attention(
     module: nn.Module,
     query: Tensor,  # [rows, heads, tokens, width]
@@ -114,20 +133,15 @@ def attention(
     extras = attention_mask is not None or has_options
     if query.shape[2] == 1 < query.shape[1] // key.shape[1] and attention_mask is not None and not has_options:
         return _one_position(query, key, value, attention_mask, dropout, scaling), None
-    plain = causal and not extras and query.shape[2] == key.shape[2]
-    in_blocks = (
-        0 < dropout < 1 and query.is_cpu and query.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    )
-    if not plain or (able.grouped_keys and not in_blocks):
+    if not causal or extras or query.shape[2] != key.shape[2]:
         return _sdpa(module, query, key, value, attention_mask, dropout=dropout, scaling=scaling, **options)
-    if (sharing := query.shape[1] // key.shape[1]) > 1:
-        key, value = key.repeat_interleave(sharing, 1), value.repeat_interleave(sharing, 1)
-    if not in_blocks:
-        out = nn.functional.scaled_dot_product_attention(query, key, value, None, dropout, True, scale=scaling)
-        return out.transpose(1, 2).contiguous(), None
-    query = query * (query.shape[-1] ** -0.5 if scaling is None else scaling)
-    out = _Attention.apply(*(tensor.contiguous().flatten(0, 1) for tensor in (query, key, value)), Masks(dropout))
-    return out.unflatten(0, query.shape[:2]).transpose(1, 2).contiguous(), None
+    if query.is_cpu and (dropout or able.grouped_keys):
+        return _causal_on_cpu(query, key, value, dropout, scaling), None
+    if able.grouped_keys:
+        return _sdpa(module, query, key, value, None, dropout=dropout, scaling=scaling, **options)
+    key, value = _for_each_head(key, query), _for_each_head(value, query)
+    out = nn.functional.scaled_dot_product_attention(query, key, value, None, dropout, True, scale=scaling)
+    return out.transpose(1, 2).contiguous(), None
 
 
 AttentionInterface.register(ATTENTION, attention)

@@ -34,15 +34,15 @@ class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, x: Tensor, masks: Masks) -> Tensor:
         ctx.masks = masks
-        return masks.draw(x).mul_(masks.scale).mul_(x)
+        return masks.draw(x).mul_(x).mul_(masks.scale)  # the scale last: in a half-precision mask it would be rounded
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.masks.again().draw(grad).mul_(ctx.masks.scale).mul_(grad), None
+        return ctx.masks.again().draw(grad).mul_(grad).mul_(ctx.masks.scale), None
 
 
 def dropout(module: nn.Dropout, x: Tensor) -> Tensor:
     "What `module` does to `x`."
-    if module.training and 0 < module.p < 1 and x.is_cpu and x.dtype == torch.float32:
+    if module.training and 0 < module.p < 1 and x.is_cpu:
         return _Dropout.apply(x, Masks(module.p))
     return nn.functional.dropout(x, module.p, module.training)
