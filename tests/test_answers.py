@@ -23,6 +23,7 @@ from fastlm import (
     train_tokenizer,
 )
 from fastlm.cli.main import main
+from fastlm.lm.decoder import cache_limit
 from fastlm.runtime.messages import FastlmWarning
 
 cut_is_fine = pytest.mark.filterwarnings("ignore:.*were cut at")
@@ -77,6 +78,24 @@ def test_nothing_is_computed_twice(tok):
     shapes.clear()
     lm.answer(["a", "b"], choices=["the cat sat on a mat", "the cat ran"])
     assert len(shapes) == 2
+
+
+@cut_is_fine
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_short_prompts_are_not_padded_to_a_long_one(tok, name):
+    lm, n_positions = CausalLM(config(name, initializer_range=0.4, max_position_embeddings=256), tok), []
+    questions = [TEXT[:300], TEXT[7:150], *QUESTIONS]
+    alone = [lm.chat(text, temperature=0, max_new_tokens=3) for text in questions]
+    assert lm.answer(questions, max_new_tokens=3) == alone
+    lm.model.get_input_embeddings().register_forward_hook(lambda _, ids, rows: n_positions.append(ids[0].numel()))
+    lm.answer(questions, max_new_tokens=1)
+    assert sum(n_positions) < len(questions) * len(tok.encode(questions[0])) * 0.7
+
+
+def test_rounding_is_not_taken_for_a_model_that_notices_holes(tok):
+    model = random_lm(tok).model.eval()
+    model.lm_head.register_forward_hook(lambda _, states, logits: logits * (1 + 3e-5 * len(logits)))
+    assert cache_limit(model)
 
 
 def test_samples_follow_the_models_probabilities(tok):

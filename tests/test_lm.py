@@ -11,7 +11,7 @@ import transformers as hf
 from helpers import ARCHITECTURES, EOT, LINES, TEXT, learner, loaders, same, weights, write
 
 from fastlm import causal_lm_learner, load_lm, train_tokenizer
-from fastlm.kernels.one_row import one_row_product
+from fastlm.kernels.few_rows import few_row_product
 from fastlm.runtime.devices import CAPABILITIES, capabilities
 
 
@@ -39,16 +39,17 @@ def test_a_batch_gives_the_greedy_text_of_single_prompts(name):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
-def test_one_row_is_split_over_cores_only_where_torch_does_not_do_it(name, monkeypatch):
+@pytest.mark.parametrize("prompts", ["the cat", ["the cat", "a", "the dog sat"]])
+def test_few_rows_are_split_over_cores_only_where_torch_does_not_do_it(name, prompts, monkeypatch):
     lm = lively(name, hidden_size=520, num_hidden_layers=1)  # narrower layers are never split
     lm.model.cpu()
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     texts = []
     for parallel in (True, False):
-        cpu = replace(capabilities(torch.device("cpu")), parallel_one_row=parallel)
+        cpu = replace(capabilities(torch.device("cpu")), parallel_few_rows=parallel)
         monkeypatch.setitem(CAPABILITIES, "cpu", cpu)
-        with patch("fastlm.kernels.one_row.one_row_product", wraps=one_row_product) as split:
-            texts.append(lm.generate("the cat", 8, 0))
+        with patch("fastlm.kernels.few_rows.few_row_product", wraps=few_row_product) as split:
+            texts.append(lm.generate(prompts, 8, 0))
         assert split.called != parallel
     assert texts[0] == texts[1]
 

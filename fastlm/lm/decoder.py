@@ -11,7 +11,7 @@ import inspect
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -26,6 +26,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from ..kernels.few_rows import few_row_products
 from ..kernels.switching import faster_kernels, keeping_memory
 from .generation import Decoding, Draft, Generator, QuickTopP
 from ..models.loading import context_length, input_device, quiet_transformers, unwrapped
@@ -34,6 +35,16 @@ from ..runtime.basics import Options
 from ..runtime.devices import capabilities, fits_in_memory
 from ..runtime.distributed import is_sharded
 from ..tokens.tokenizers import Tokenizer
+
+# %% ../../nbs/lm/07_decoder.ipynb #e0506bde
+def _stairs(lengths: list[int], call_cost: int) -> Iterator[tuple[int, int]]:
+    "For prompts that end together, longest first: the rows that each call reads, and the columns then left."
+    width = lengths[0]
+    for n_joined, length in enumerate(lengths):
+        if (width - length) * (len(lengths) - n_joined) > call_cost:
+            yield n_joined, length
+            width = length
+    yield len(lengths), 0
 
 # %% ../../nbs/lm/07_decoder.ipynb #3fc8da38
 class CachedRows:
@@ -56,11 +67,23 @@ class CachedRows:
         inputs = {"input_ids": ids, "attention_mask": self.mask, "position_ids": positions, self.cache_name: self.cache}
         return self.model(**inputs, **self.options, use_cache=True).logits[:, -1].float()
 
+    def branch(self, prompts: list[list[int]]) -> Tensor:
+        "Let the only row become one for each of `prompts`, which come longest first, and `feed` them."
+        n_shared, unread = self.mask.shape[1], len(prompts[0])
+        call_cost = 8192 if capabilities(self.mask.device).runs_ahead else 256  # in positions
+        for n_joined, left in _stairs([len(prompt) for prompt in prompts], call_cost):
+            n_begun = len(self.mask)
+            self.select([*range(n_begun), *[0] * (n_joined - n_begun)])
+            self.mask[n_begun:, n_shared:] = 0  # new rows are copies of the first, and share only its opening
+            logits = self.feed([prompt[-unread : len(prompt) - left] for prompt in prompts[:n_joined]])
+            unread = left
+        return logits
+
     def select(self, rows: list[int]) -> None:
         "Keep these `rows`. One that is named twice is there twice."
         index = torch.tensor(rows, device=self.mask.device)
         if self.mask.shape[1]:
-            self.cache.batch_select_indices(index)
+            self.cache.reorder_cache(index)
         self.mask = self.mask[index]
 
     def copy(self) -> "CachedRows":
@@ -82,7 +105,8 @@ def _ignores_holes(model: Model) -> bool:
             without_holes, with_holes = after([3], [1]), after([3], [1] * 6)
         except Exception:  # it has a cache of its own kind, and fails in any of many ways
             return False
-    tolerance = (1e-5 if model.dtype == torch.float32 else 0.03) * plain.abs().max()
+    # Rounding alone reaches 2e-5 in a tuned model of 30 layers.
+    tolerance = (3e-4 if model.dtype == torch.float32 else 0.03) * plain.abs().max()
     return all((logits - plain).abs().max() <= tolerance for logits in (without_holes, with_holes))
 
 
@@ -136,7 +160,7 @@ class Decoder(Generator):
         advance(len(rows) - len(waiting))
         with self.working():
             if self.has_shortcuts and (len(waiting) > 1 or any(row.constraint for row in waiting)):
-                with keeping_memory(input_device(self.model)), faster_kernels(self.model):
+                with keeping_memory(input_device(self.model)), faster_kernels(self.model), few_row_products(self.model):
                     waiting = self._with_shortcuts(waiting, advance)
             self._in_batches(waiting, lambda batch, _: self.finish(batch), advance)
 
@@ -172,9 +196,8 @@ class Decoder(Generator):
 
     def _decode(self, opening: CachedRows, limit: int, rows: list[Draft], has_company: bool) -> None:
         cached, n_shared = opening.copy(), opening.mask.shape[1]
-        prompts = list(dict.fromkeys(tuple(row.ids) for row in rows))
-        cached.select([0] * len(prompts))
-        logits = cached.feed([list(ids[n_shared:]) for ids in prompts])
+        prompts = sorted(dict.fromkeys(tuple(row.ids) for row in rows), key=len, reverse=True)
+        logits = cached.branch([list(ids[n_shared:]) for ids in prompts])
         places = [prompts.index(tuple(row.ids)) for row in rows]  # of each row in the cache
         logits, few = logits[places], len(rows) // 6 if has_company else 0
         while True:

@@ -26,11 +26,11 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from ..kernels.one_row import one_row_products
+from ..kernels.few_rows import few_row_products
 from ..models.loading import context_length, evaluating, input_device, unwrapped
 from ..models.vocabulary import Model, n_rows, stop_ids
 from ..runtime.basics import Options, setting
-from ..runtime.devices import capabilities, own_random_state, random_state, seeded_state, set_random_state
+from ..runtime.devices import own_random_state, random_state, seeded_state, set_random_state
 from ..runtime.messages import InputError, notice
 from ..text.reader import clean
 from ..tokens.prompts import Tidier, without_start_of
@@ -272,12 +272,8 @@ class Generator:
             options["output_router_logits"] = False
         if (least := (self.settings.options.get("min_new_tokens") or 0) - len(rows[0].written)) > 0:
             options["min_new_tokens"] = min(least, count)
-        on_one_core = len(rows) == 1 and not capabilities(ids.device).parallel_one_row
         config = GenerationConfig() if self.settings.raw else self.model.generation_config
-        with (
-            one_row_products(self.model) if on_one_core else nullcontext(),
-            setting(unwrapped(self.model), generation_config=config),
-        ):
+        with few_row_products(self.model), setting(unwrapped(self.model), generation_config=config):
             out = self.model.generate(
                 input_ids=ids,
                 attention_mask=mask,

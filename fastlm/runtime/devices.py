@@ -37,7 +37,7 @@ class Capabilities:
     guarded_step: bool = True  # fused AdamW can clip and skip in its kernel
     grouped_keys: bool = True  # attention shares keys among heads without keeping its matrices
     dropout_without_grad: bool = True  # attention takes dropout where no input needs a gradient
-    parallel_one_row: bool = True  # the product of one row and a matrix uses every core
+    parallel_few_rows: bool = True  # the product of a few rows and a matrix makes good use of every core
 
 # %% ../../nbs/runtime/04_devices.ipynb #6bfd3be3
 def _detect_cpu() -> Capabilities:
@@ -49,7 +49,7 @@ def _detect_cpu() -> Capabilities:
         half_by_default=False,
         runs_ahead=False,
         pins_memory=False,
-        parallel_one_row="AuthenticAMD" not in words,
+        parallel_few_rows="AuthenticAMD" not in words,
     )
 
 
