@@ -20,7 +20,7 @@ from .batches import MicroBatch
 from .objective import Objective, Stage
 from ..runtime.basics import Options
 from ..runtime.messages import InputError
-from ..tokens.tokenizers import id_count, vocab_digest
+from ..tokens.tokenizers import id_count, same_vocabulary
 
 # %% ../../nbs/objectives/06_distill.ipynb #eac8d292
 def kl_divergence(p: Prediction, q: Prediction, mask: Tensor, n_ids: int, temperature: float = 1.0) -> Tensor:
@@ -70,7 +70,7 @@ class Distill(WithFrozenModel):
                 raise InputError(
                     "The teacher is the very model that trains. To hold it to its start, pass replay=True."
                 )
-            if vocab_digest(teacher.tokenizer) != vocab_digest(stage.lm.tokenizer):
+            if not same_vocabulary(teacher.tokenizer, stage.lm.tokenizer):
                 raise InputError(
                     "The teacher has another tokenizer, so its probabilities cannot be matched token by token. To "
                     "learn from its text, have it `answer` your prompts, and train on those with from_chats."

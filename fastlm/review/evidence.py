@@ -12,6 +12,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,11 +32,11 @@ from .passages import sample_of
 from ..runtime.display import progress
 from ..tokens.prompts import Example, Prompt
 from ..tokens.templates import template_of
-from ..tokens.tokenizers import Tokenizer, decode, encode, start_id, vocab_digest
+from ..tokens.tokenizers import Tokenizer, decode, encode, same_vocabulary, start_id
 
 # %% ../../nbs/review/03_evidence.ipynb #f992f1c7
 N_PASSAGES, N_OWN_ROWS = 32, 12
-_ANSWER_TOKENS, _LONGEST_ANSWER = 1200, 512  # in all the references; in one answer
+_LONGEST_ANSWER, _SAMPLE_TOKENS, _OWN_ANSWER_TOKENS = 512, 128, 24
 
 
 @dataclass
@@ -48,10 +50,13 @@ class Tasks:
     is_chat: bool
 
 
-def _examples(layout: Layout, tokenizer: Tokenizer, limit: int | None) -> tuple[list[Example], list[int]]:
-    examples = [example for example in map(layout.example, sample_of(layout, 100)) if example]
+def _examples(
+    layout: Layout, tokenizer: Tokenizer, max_tokens: int | None, limit: int | None
+) -> tuple[list[Example], list[int]]:
+    most = max_tokens and max(12, max_tokens // 80)
+    examples = [example for example in map(layout.example, sample_of(layout, most)) if example]
     lengths = [len(encode(tokenizer, example.reference or "")) for example in examples]
-    n = max(12, int((np.cumsum(lengths) <= _ANSWER_TOKENS).sum()))
+    n = max(12, int((np.cumsum(lengths) <= (max_tokens or math.inf) / 10).sum()))
     return examples[:n], [limit or min(2 * length + 16, _LONGEST_ANSWER) for length in lengths[:n]]
 
 
@@ -64,17 +69,16 @@ def tasks_of(
     numbers = [] if layout.kind == "prompts" else order[:n_rows].tolist()
     rows = rows_at(layout.single_rows, numbers)
     rejected = rows_at(layout, [2 * i + 1 for i in numbers]) if sides == 2 else []
-    examples, limits = _examples(layout, tokenizer, limit)
+    examples, limits = _examples(layout, tokenizer, max_tokens, limit)
     if prompts is None:
         openings = [row.x[: max(1, min(12, len(row.x) // 2))] for row in ([] if examples else rows[:3])]
         prompts = [decode(tokenizer, ids, markers=False) for ids in openings]
     return Tasks(tokenizer, rows, rejected, examples, limits, list(prompts), is_chat=bool(examples))
 
 # %% ../../nbs/review/03_evidence.ipynb #2bfaade9
-def scores_on(lm: CausalLM, rows: list[Row], tokenizer: Tokenizer) -> RowScores:
+def scores_on(lm: CausalLM, network: Network, rows: list[Row], tokenizer: Tokenizer) -> RowScores:
     "The scores of `rows`, whose ids are those of `tokenizer`."
-    network = Network(lm.model)
-    if not rows or vocab_digest(lm.tokenizer) == vocab_digest(tokenizer):
+    if not rows or same_vocabulary(lm.tokenizer, tokenizer):
         return score_rows(network, rows)
     parts, owners, width = list[Row](), list[int](), window_length(lm.model, None)
     for i, row in enumerate(rows):
@@ -86,6 +90,12 @@ def scores_on(lm: CausalLM, rows: list[Row], tokenizer: Tokenizer) -> RowScores:
     return RowScores(*(np.bincount(np.array(owners, int), values, len(rows)) for values in sums))
 
 # %% ../../nbs/review/03_evidence.ipynb #e882b86f
+class _Questions(NamedTuple):
+    template: str | None
+    prompts: Sequence[Prompt]
+    limits: Sequence[int]
+
+
 def _asked_with(lm: CausalLM, template: str | None) -> CausalLM:
     "The same model behind `template`. `lm` and its tokenizer are left as they are."
     twin = copy.copy(lm)
@@ -94,13 +104,27 @@ def _asked_with(lm: CausalLM, template: str | None) -> CausalLM:
     return twin
 
 
-def _answers(lm: CausalLM, prompts: Sequence[Prompt], limits: list[int]) -> list[Answer]:
-    if not prompts:
-        return []
-    answerer = answerer_of(lm, {"temperature": 0})
-    with progress("Answering", len(prompts), "answer") as bar:
-        drafts = answerer.drafts([answerer.prompt_ids(prompt) for prompt in prompts], bar.update, limits)
-    return [Answer(answerer.text(draft), draft.done, len(draft.written)) for draft in drafts]
+def _template_for(lm: CausalLM, tasks: Tasks) -> str:
+    "That of `tasks`, unless `lm` has other tokens and a template for them."
+    has_its_own = lm.tokenizer.chat_template and not same_vocabulary(lm.tokenizer, tasks.tokenizer)
+    return template_of(lm.tokenizer if has_its_own else tasks.tokenizer).text
+
+
+def _answers(lm: CausalLM, *groups: _Questions) -> list[list[Answer]]:
+    "The answers of each group. Those with one template are decoded together, as a step costs much for few rows too."
+    answers: list[list[Answer]] = [[] for _ in groups]
+    for template in dict.fromkeys(group.template for group in groups if group.prompts):
+        answerer = answerer_of(_asked_with(lm, template), {"temperature": 0})
+        answerer.decoder.bs += N_OWN_ROWS  # or the base's own questions could need a batch for themselves
+        alike = {i: group for i, group in enumerate(groups) if group.template == template}
+        prompts = [answerer.prompt_ids(prompt) for group in alike.values() for prompt in group.prompts]
+        limits = [limit for group in alike.values() for limit in group.limits]
+        with progress("Answering", len(prompts), "answer") as bar:
+            drafts = answerer.drafts(prompts, bar.update, limits)
+        written = (Answer(answerer.text(draft), draft.done, len(draft.written)) for draft in drafts)
+        for i, group in alike.items():
+            answers[i] = list(islice(written, len(group.prompts)))
+    return answers
 
 
 @dataclass
@@ -127,24 +151,25 @@ class Results:
     is_broken: bool = False  # its outputs are not finite
 
 
-def results_of(lm: CausalLM, tasks: Tasks, own: OwnText | None) -> Results:
-    rows, rejected = (scores_on(lm, each, tasks.tokenizer) for each in (tasks.rows, tasks.rejected))
+def results_of(lm: CausalLM, network: Network, tasks: Tasks, own: OwnText | None) -> Results:
+    rows, rejected = (scores_on(lm, network, each, tasks.tokenizer) for each in (tasks.rows, tasks.rejected))
     own_rows = [each.row for each in own.rows] if own else []
-    results = Results(rows, rejected, scores_on(lm, own_rows, own.tokenizer if own else lm.tokenizer))
-    probe = score_rows(Network(lm.model), [Row.of([start_id(lm.tokenizer)], [0])])
+    results = Results(rows, rejected, scores_on(lm, network, own_rows, own.tokenizer if own else lm.tokenizer))
+    probe = score_rows(network, [Row.of([start_id(lm.tokenizer)], [0])])
     results.is_broken = not np.isfinite([*rows.nats, *probe.nats]).all()
     if results.is_broken:
         return results
-    if own and own.template:
-        results.own_answers = _answers(_asked_with(lm, own.template), own.questions, [24] * len(own.questions))
     if not tasks.is_chat:
         results.samples = decoder_of(lm, Decoding(40, seed=0)).continuations(tasks.prompts)
-        return results
-    same_tokens = vocab_digest(lm.tokenizer) == vocab_digest(tasks.tokenizer)
-    asked = _asked_with(lm, template_of(tasks.tokenizer).text) if same_tokens or not lm.tokenizer.chat_template else lm
-    results.answers = _answers(asked, [example.prompt for example in tasks.examples], tasks.limits)
-    samples = _answers(asked, tasks.prompts, [128] * len(tasks.prompts))
-    results.samples = [shown(answer) for answer in samples]
+    template, sample_prompts = (_template_for(lm, tasks), tasks.prompts) if tasks.is_chat else (None, [])
+    own_questions = own.questions if own else []
+    results.answers, samples, results.own_answers = _answers(
+        lm,
+        _Questions(template, [example.prompt for example in tasks.examples], tasks.limits),
+        _Questions(template, sample_prompts, [_SAMPLE_TOKENS] * len(sample_prompts)),
+        _Questions(own.template if own else None, own_questions, [_OWN_ANSWER_TOKENS] * len(own_questions)),
+    )
+    results.samples += map(shown, samples)
     return results
 
 

@@ -9,6 +9,7 @@ __all__ = ['Base', 'named_base', 'Subject', 'default_grader', 'review_of']
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ from .verdict import verdict_of
 from ..runtime.messages import InputError, option
 from ..saving.card import hub_name
 from ..tokens.prompts import Example
-from ..tokens.tokenizers import Tokenizer, decode, vocab_digest
+from ..tokens.tokenizers import Tokenizer, decode, same_vocabulary
 
 # %% ../../nbs/review/07_reviewing.ipynb #b297e95f
 @dataclass
@@ -73,6 +74,10 @@ class Subject:
     reward: Grader | None = None  # that training maximised
     answer_limit: int | None = None  # of the answers that it was rewarded for
 
+    @cached_property
+    def network(self) -> Network:
+        return Network(self.lm.model)
+
 
 def default_grader(examples: Sequence[Example]) -> Grader | None:
     "`exact_match` where the references are labels or short, else `token_f1`; None if there are none."
@@ -83,8 +88,8 @@ def default_grader(examples: Sequence[Example]) -> Grader | None:
     return exact_match if is_short or are_labels(references) else token_f1
 
 # %% ../../nbs/review/07_reviewing.ipynb #d37bdb64
-def _recitation(lm: CausalLM, rows: list[Row]) -> Recitation:
-    return Recitation(rows, score_rows(Network(lm.model), rows, "Reciting"))
+def _recitation(network: Network, rows: list[Row]) -> Recitation:
+    return Recitation(rows, score_rows(network, rows, "Reciting"))
 
 
 def _graded(results: Results | None, tasks: Tasks, grader: Grader | None) -> Grades | None:
@@ -95,16 +100,17 @@ def _graded(results: Results | None, tasks: Tasks, grader: Grader | None) -> Gra
 
 
 def _gather(subject: Subject, base: Base | None, tasks: Tasks, grader: Grader | None) -> Evidence:
-    lm, own, before = subject.lm, None, None
+    lm, network = subject.lm, subject.network
+    own, before = None, None
     if base:
         with base.opened() as first:
             template = base.template if first is lm else known_template(unwrapped(first.model))
             own = OwnText(
                 own_rows(first, template, N_OWN_ROWS, 32 if template else 48, seed=0), first.tokenizer, template
             )
-            before = results_of(first, tasks, own)
+            before = results_of(first, Network(first.model), tasks, own)
         del first  # which may be a second model
-    after, context = results_of(lm, tasks, own), context_length(lm.model)
+    after, context = results_of(lm, network, tasks, own), context_length(lm.model)
     ours, theirs = own_passages(subject.train, subject.held_out, N_PASSAGES, context) if subject.train else ([], [])
     evidence = Evidence(
         tasks,
@@ -112,8 +118,8 @@ def _gather(subject: Subject, base: Base | None, tasks: Tasks, grader: Grader | 
         before,
         own,
         base=base.name if base else "",
-        training=_recitation(lm, ours) if subject.train else None,
-        held_out=_recitation(lm, theirs),
+        training=_recitation(network, ours) if subject.train else None,
+        held_out=_recitation(network, theirs),
         training_answers=None,
         curves=subject.curves,
         grader=grader,
@@ -121,10 +127,10 @@ def _gather(subject: Subject, base: Base | None, tasks: Tasks, grader: Grader | 
         grades_before=_graded(before, tasks, grader),
         is_reward=grader is not None and grader is subject.reward,
         replayed=bool(lm.provenance.settings.get("replay")),
-        same_tokens=own is None or vocab_digest(own.tokenizer) == vocab_digest(lm.tokenizer),
+        same_tokens=own is None or same_vocabulary(own.tokenizer, lm.tokenizer),
     )
     if subject.train and grader is exact_match:
-        evidence.training_answers = _recitation(lm, passages_of(subject.train, N_PASSAGES, context))
+        evidence.training_answers = _recitation(network, passages_of(subject.train, N_PASSAGES, context))
     return evidence
 
 # %% ../../nbs/review/07_reviewing.ipynb #8629d076
@@ -155,14 +161,14 @@ def _longest_recited(training: Recitation, tokenizer: Tokenizer) -> tuple[str, s
     return decode(tokenizer, row.context[-PASSAGE:], markers=False), decode(tokenizer, row.targets, markers=False)
 
 
-def _extremes(lm: CausalLM, evidence: Evidence) -> tuple[list[Score], list[Score]]:
+def _extremes(subject: Subject, evidence: Evidence) -> tuple[list[Score], list[Score]]:
     "The held-out rows that improved most, and least."
     if not evidence.before or evidence.after.is_broken:
         return [], []
-    rows, after, network = evidence.tasks.rows, evidence.after.rows, Network(lm.model)
+    rows, after = evidence.tasks.rows, evidence.after.rows
     ranked = np.argsort((after.nats - evidence.before.rows.nats) / np.maximum(after.n_tokens, 1), kind="stable")
     most, least = (
-        [score_row(network, lm.tokenizer, *rows[i]) for i in order[: min(2, len(rows) // 2)]]
+        [score_row(subject.network, subject.lm.tokenizer, *rows[i]) for i in order[: min(2, len(rows) // 2)]]
         for order in (ranked, ranked[::-1])
     )
     return most, least
@@ -221,7 +227,7 @@ def review_of(
     if evidence.training and review.memorised and findings["reciting"].status != "no":
         review.recited = _longest_recited(evidence.training, lm.tokenizer)
     review.samples, review.changed_most = _samples(evidence), _changed_most(evidence)
-    review.improved, review.worsened = _extremes(lm, evidence)
+    review.improved, review.worsened = _extremes(subject, evidence)
     review.curves, review.scope = subject.curves, _scope(subject, evidence)
     review.n_rows = len(tasks.rows) or len(tasks.examples)
     if tasks.is_chat:

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['Tokenizer', 'TokenizerLike', 'Stages', 'surely_exceeds', 'repair', 'backend_of', 'byte_level', 'locate',
-           'rate_limits', 'hub_options', 'open_tokenizer', 'load_tokenizer', 'id_count', 'vocab_digest', 'encode',
-           'decode', 'added_bos', 'with_start', 'opening_ids', 'start_id', 'is_literal', 'encoding_digest', 'steps_of',
-           'is_plain_bpe']
+           'rate_limits', 'hub_options', 'open_tokenizer', 'load_tokenizer', 'id_count', 'vocab_digest',
+           'same_vocabulary', 'encode', 'decode', 'added_bos', 'with_start', 'opening_ids', 'start_id', 'is_literal',
+           'encoding_digest', 'steps_of', 'is_plain_bpe']
 
 # %% ../../nbs/tokens/01_tokenizers.ipynb #903d190b
 import hashlib
@@ -197,6 +197,10 @@ def id_count(tokenizer: Tokenizer) -> int:
 def vocab_digest(tokenizer: Tokenizer) -> str:
     "A short name for the mapping from tokens to ids."
     return hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()[:16]
+
+
+def same_vocabulary(first: Tokenizer, second: Tokenizer) -> bool:
+    return first is second or first.get_vocab() == second.get_vocab()
 
 
 def encode(tokenizer: Tokenizer, text: str) -> list[int]:

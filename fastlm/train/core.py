@@ -43,7 +43,7 @@ from ..runtime.basics import Options, setting
 from ..runtime.distributed import join
 from ..runtime.messages import InputError, check_counts
 from ..text.splits import TextSource
-from ..tokens.tokenizers import Tokenizer, vocab_digest
+from ..tokens.tokenizers import Tokenizer, same_vocabulary
 from .defaults import SMALL_MODEL, default_settings
 from .fit import Fit, Steps, plan_fit
 from .loop import run_batches
@@ -73,7 +73,7 @@ def _check_loaders(dls: DataLoaders, lm: CausalLM) -> None:
     if not isinstance(dls.train, TokenLoader):
         raise TypeError("learn.dls must come from CausalLMDataLoaders or a CausalLMBlock.")
     theirs, rows = dls.tokenizer, n_rows(lm.model)
-    same = theirs is lm.tokenizer or vocab_digest(theirs) == vocab_digest(lm.tokenizer)
+    same = same_vocabulary(theirs, lm.tokenizer)
     if not same or len(theirs) > rows:
         raise ValueError(
             f"The loaders' tokenizer ({len(theirs)} ids) is not the one that the model was fitted to ({rows} "
