@@ -5,7 +5,7 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import answers, chats, corpus, forgetting, races, recipes, rewards, scaling, speed
+from benchmarks import answers, chats, corpus, forgetting, half, races, recipes, rewards, scaling, speed
 
 ALL = [
     speed.training,
@@ -22,6 +22,7 @@ ALL = [
     chats.raschka,
     answers.answering,
     answers.many_answers,
+    half.half_precision,
     forgetting.replay,
     forgetting.teacher,
     forgetting.lora_ranks,

@@ -57,10 +57,10 @@ def _transformers(lm: Any, questions: list[str], choices: list[str] | None, bs: 
     return [answers[i] for i in range(len(prompts))]
 
 
-def answer_job(who: str, data: str, task: str, bs: int = 32) -> Result:
+def answer_job(who: str, data: str, task: str, bs: int = 32, precision: str = "fp32") -> Result:
     from fastlm import load_lm
 
-    lm, (questions, choices) = load_lm(MODEL, dtype="fp32"), _task(data, task)
+    lm, (questions, choices) = load_lm(MODEL, dtype=precision), _task(data, task)
     lm.chat("Hello", max_new_tokens=2)  # which reads the weights from the disk
     start = time.perf_counter()
     if who == "fastlm":
@@ -104,14 +104,22 @@ def server_job(data: str, task: str, dtype: str, slots: int = 16) -> Result:
             server.kill()
 
 
+def better_batch_size(job: Result) -> int:
+    return max((32, 64), key=lambda bs: run(**job, who="transformers", bs=bs)["answers/s"])
+
+
+def n_same(runs: list[Result], others: list[Result]) -> int:
+    return sum(a == b for a, b in zip(runs[0]["answers"], others[0]["answers"]))
+
+
 def answering(data: str, repeats: int) -> None:
     "answers a second beside transformers' generate at its better batch size, and llama.cpp's server if it is there"
     for task in ("instructions", "banking77"):
         job = {"job": "answers.answer_job", "data": data, "task": task}
-        best = max((32, 64), key=lambda bs: run(**job, who="transformers", bs=bs)["answers/s"])
+        best = better_batch_size(job)
         results = in_turn(repeats, {who: job | {"who": who, "bs": best} for who in ("fastlm", "transformers")})
-        n_same = sum(a == b for a, b in zip(*(runs[0]["answers"] for runs in results.values())))
-        print(f"{task}: the peer's batches have {best} rows, and {n_same} of {N_PROMPTS} answers are the same\n")
+        same = n_same(results["fastlm"], results["transformers"])
+        print(f"{task}: the peer's batches have {best} rows, and {same} of {N_PROMPTS} answers are the same\n")
         if shutil.which("llama-server"):
             results["llama.cpp, f32"] = [run("answers.server_job", data=data, task=task, dtype="f32")]
         compare(results, "answers/s", "transformers")

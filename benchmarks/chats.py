@@ -30,11 +30,11 @@ def _rate(ticks: list[float], bs: int) -> dict[str, float]:
     return {"rows/s": bs * (len(ticks) - WARM_UP) / (ticks[-1] - ticks[WARM_UP - 1])}
 
 
-def _ours(dls: Any) -> dict[str, float]:
+def _ours(dls: Any, precision: str = "fp32") -> dict[str, float]:
     from benchmarks.contenders import fastai_ticks
     from fastlm import causal_lm_learner
 
-    learn, ticks = causal_lm_learner(dls, precision="fp32"), []
+    learn, ticks = causal_lm_learner(dls, precision=precision), []
     learn.fit(1, 1e-5, cbs=fastai_ticks(ticks, len(dls.train)))
     return _rate(ticks, dls.bs)
 
@@ -49,21 +49,22 @@ def _theirs(trainer: Any, config: Any, rows: list[dict[str, Any]], bs: int = 8, 
 
     ticks: list[float] = []
     settings |= {"num_train_epochs": 1, "per_device_train_batch_size": bs, "gradient_checkpointing": False}
-    arguments = config("out", use_cpu=True, bf16=False, save_strategy="no", report_to=[], **settings)
+    settings.setdefault("bf16", False)
+    arguments = config("out", use_cpu=True, save_strategy="no", report_to=[], **settings)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
     trainer(model, args=arguments, train_dataset=Dataset.from_list(rows), callbacks=[Ticks()]).train()
     return _rate(ticks, bs)
 
 
-def chat_job(who: str, data: str) -> dict[str, float]:
+def chat_job(who: str, data: str, precision: str = "fp32") -> dict[str, float]:
     rows = only(instructions(data)[:935:10][:88], "prompt", "completion")
     if who == "fastlm":
         from fastlm import CausalLMDataLoaders
 
-        return _ours(CausalLMDataLoaders.from_chats(rows, MODEL, valid_pct=0, seed=0, device="cpu"))
+        return _ours(CausalLMDataLoaders.from_chats(rows, MODEL, valid_pct=0, seed=0, device="cpu"), precision)
     from trl import SFTConfig, SFTTrainer
 
-    return _theirs(SFTTrainer, SFTConfig, rows, padding_free=True, max_length=None)
+    return _theirs(SFTTrainer, SFTConfig, rows, padding_free=True, max_length=None, bf16=precision == "bf16")
 
 
 def pair_job(who: str, data: str) -> dict[str, float]:

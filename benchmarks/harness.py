@@ -54,17 +54,13 @@ def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
 
 
 def compare(results: dict[str, list[Result]], key: str, peer: str) -> None:
-    "Medians of `key`, their ranges, and their ratios to `peer`'s."
-    rows = [
-        [
-            name,
-            median(runs, key),
-            min(r[key] for r in runs),
-            max(r[key] for r in runs),
-            f"{median(runs, key) / median(results[peer], key):.2f}",
-        ]
-        for name, runs in results.items()
-    ]
+    "Medians of `key` with their ranges, and their ratios to `peer`'s with the range over the turns."
+    rows = []
+    for name, runs in results.items():
+        values = [result[key] for result in runs]
+        ratios = [value / theirs[key] for value, theirs in zip(values, results[peer])]
+        ratio = f"{median(runs, key) / median(results[peer], key):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+        rows.append([name, median(runs, key), min(values), max(values), ratio])
     table(["", key, "lowest", "highest", f"× {peer}"], rows)
 
 

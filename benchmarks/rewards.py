@@ -85,10 +85,22 @@ def grpo(data: str, repeats: int) -> None:
         compare(in_turn(turns, {who: job | {"who": who} for who in ("fastlm", "trl")}), "steps/min", "trl")
 
 
+def _plot(curves: dict[str, list[tuple[float, float]]], file: str) -> None:
+    from matplotlib import pyplot as plt
+
+    figure, panel = plt.subplots(figsize=(6, 3), layout="constrained")
+    for label, curve in curves.items():
+        panel.plot(*zip(*curve), marker="o", label=label)
+    panel.set(xlabel="Seconds of training", ylabel="Held-out greedy F1")
+    panel.legend(frameon=False)
+    figure.savefig(file, dpi=110)
+
+
 def grpo_learning(data: str, repeats: int) -> None:
-    "held-out greedy F1 at every tenth of 30 steps, with the seconds so far, on two seeds"
-    rows = []
-    for who, seed in [(who, seed) for who in ("fastlm", "trl") for seed in (0, 1)]:
-        curve = run("rewards.grpo_job", who=who, data=data, steps=30, seed=seed, grade_every=10)["curve"]
-        rows.append([who, seed, *(f"{score:.3f} at {seconds:.0f} s" for seconds, score in curve)])
-    table(["", "seed", "step 0", "10", "20", "30"], rows)
+    "held-out greedy F1 at every tenth of 30 steps, on two seeds and on one for TRL; draws reward_against_time.png"
+    job = {"job": "rewards.grpo_job", "data": data, "steps": 30, "grade_every": 10}
+    runs = [("fastlm", 0), ("trl", 0), ("fastlm", 1)]
+    curves = {f"{who}, seed {seed}": run(**job, who=who, seed=seed)["curve"] for who, seed in runs}
+    rows = [[name, *(f"{score:.3f} at {seconds:.0f} s" for seconds, score in curve)] for name, curve in curves.items()]
+    table(["", "step 0", "10", "20", "30"], rows)
+    _plot(curves, "reward_against_time.png")
