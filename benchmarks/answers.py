@@ -104,8 +104,8 @@ def server_job(data: str, task: str, dtype: str, slots: int = 16) -> Result:
             server.kill()
 
 
-def better_batch_size(job: Result) -> int:
-    return max((32, 64), key=lambda bs: run(**job, who="transformers", bs=bs)["answers/s"])
+def best_batch_size(job: Result) -> int:
+    return max((32, 64, N_PROMPTS), key=lambda bs: run(**job, who="transformers", bs=bs)["answers/s"])
 
 
 def n_same(runs: list[Result], others: list[Result]) -> int:
@@ -113,10 +113,10 @@ def n_same(runs: list[Result], others: list[Result]) -> int:
 
 
 def answering(data: str, repeats: int) -> None:
-    "answers a second beside transformers' generate at its better batch size, and llama.cpp's server if it is there"
+    "answers a second beside transformers' generate at its best batch size, and llama.cpp's server if it is there"
     for task in ("instructions", "banking77"):
         job = {"job": "answers.answer_job", "data": data, "task": task}
-        best = better_batch_size(job)
+        best = best_batch_size(job)
         results = in_turn(repeats, {who: job | {"who": who, "bs": best} for who in ("fastlm", "transformers")})
         same = n_same(results["fastlm"], results["transformers"])
         print(f"{task}: the peer's batches have {best} rows, and {same} of {N_PROMPTS} answers are the same\n")

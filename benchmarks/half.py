@@ -1,6 +1,6 @@
 """bf16 on a CPU that has it: beside our own fp32, and beside the peers in bf16."""
 
-from benchmarks.answers import N_PROMPTS, better_batch_size, n_same
+from benchmarks.answers import N_PROMPTS, best_batch_size, n_same
 from benchmarks.harness import Result, compare, in_turn
 
 
@@ -23,6 +23,6 @@ def half_precision(data: str, repeats: int) -> None:
     _race(repeats, {"job": "contenders.train", "data": data}, "trainer", "tokens/s")
     _race(repeats, {"job": "chats.chat_job", "data": data}, "trl", "rows/s")
     job = {"job": "answers.answer_job", "data": data, "task": "instructions"}
-    job["bs"] = better_batch_size(job | {"precision": "bf16"})
+    job["bs"] = best_batch_size(job | {"precision": "bf16"})
     results = _race(repeats, job, "transformers", "answers/s")
     print(f"{n_same(results['fastlm, bf16'], results['fastlm, fp32'])} of {N_PROMPTS} answers are those of fp32")

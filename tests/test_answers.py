@@ -10,6 +10,7 @@ import pytest
 import torch
 from fastai.text.all import SaveModelCallback
 from helpers import LINES, TEXT, config, learner, same, weights, write
+from transformers import MptConfig
 
 from fastlm import (
     CausalLM,
@@ -92,10 +93,28 @@ def test_short_prompts_are_not_padded_to_a_long_one(tok, name):
     assert sum(n_positions) < len(questions) * len(tok.encode(questions[0])) * 0.7
 
 
+@cut_is_fine
+def test_batches_shrink_where_answers_may_be_long(tok):
+    lm, sizes = CausalLM(config("llama", max_position_embeddings=4096), tok), []
+    lm.model.cpu().get_input_embeddings().register_forward_hook(lambda _, ids, rows: sizes.append(len(rows)))
+    for limit, most in [(2, 100), (2000, 12)]:
+        sizes.clear()
+        lm.answer([f"{i} cats" for i in range(100)], max_new_tokens=limit, eos_token_id=range(len(tok)))
+        assert max(sizes) == most
+
+
 def test_rounding_is_not_taken_for_a_model_that_notices_holes(tok):
     model = random_lm(tok).model.eval()
     model.lm_head.register_forward_hook(lambda _, states, logits: logits * (1 + 3e-5 * len(logits)))
     assert cache_limit(model)
+
+
+def test_a_real_model_takes_the_quick_path_in_bf16_and_one_with_alibi_does_not(tok):
+    real = load_lm("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="bf16").model
+    torch.manual_seed(0)
+    alibi = CausalLM(MptConfig(d_model=64, n_heads=4, n_layers=2), tok).model.bfloat16()
+    assert cache_limit(real.eval())
+    assert not cache_limit(alibi.eval())
 
 
 def test_samples_follow_the_models_probabilities(tok):

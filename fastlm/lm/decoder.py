@@ -93,21 +93,26 @@ class CachedRows:
 
 # %% ../../nbs/lm/07_decoder.ipynb #99879f10
 def _ignores_holes(model: Model) -> bool:
+    ids = [n_rows(model) // part for part in (4, 3, 2)]  # the first ids are often markers, which round far worse
+
     def after(*chunks: list[int]) -> Tensor:
         rows = CachedRows(model)
-        rows.feed([[1, 2]])
+        rows.feed([ids[:2]])
         rows.select([0, 0])
         return rows.feed(list(chunks))[0]
 
     with quiet_transformers():
-        plain = model(input_ids=torch.tensor([[1, 2, 3]], device=input_device(model)), use_cache=False).logits[0, -1]
+        plain = model(input_ids=torch.tensor([ids], device=input_device(model)), use_cache=False).logits[0, -1]
         try:
-            without_holes, with_holes = after([3], [1]), after([3], [1] * 6)
+            without_holes, with_holes = after(ids[2:], [1]), after(ids[2:], [1] * 6)
         except Exception:  # it has a cache of its own kind, and fails in any of many ways
             return False
-    # Rounding alone reaches 2e-5 in a tuned model of 30 layers.
-    tolerance = (3e-4 if model.dtype == torch.float32 else 0.03) * plain.abs().max()
-    return all((logits - plain).abs().max() <= tolerance for logits in (without_holes, with_holes))
+    # Over 30 layers, rounding alone parts a cached pass from a plain one by 2e-5 in fp32 and 0.03 in bf16.
+    in_half = model.dtype.itemsize == 2 or torch.is_autocast_enabled(plain.device.type)
+    for_cache, for_holes = (0.1, 0.03) if in_half else (3e-4, 3e-4)
+    size = plain.abs().max()
+    cache_works = (without_holes - plain).abs().max() <= for_cache * size
+    return bool(cache_works and (with_holes - without_holes).abs().max() <= for_holes * size)
 
 
 def cache_limit(model: Model) -> int:
@@ -150,7 +155,8 @@ class Decoder(Generator):
         needs_generate = not all(map(_UNDERSTOOD.fullmatch, options)) or settings.options.get("min_new_tokens")
         self.has_shortcuts = not needs_generate and not any(map(is_sharded, model.parameters()))
         self.processors = _processors(settings, options, input_device(model).type == "cpu")
-        self.bs = 256 if capabilities(input_device(model)).runs_ahead else 64
+        self.bs = 256
+        self._most_positions = 131_072 if capabilities(input_device(model)).runs_ahead else 24_576  # in one cache
 
     def complete(self, rows: list[Draft], advance: Callable[[int], object] = lambda _: None) -> None:
         "Write `rows` to their ends. `advance` is told how many have finished."
@@ -170,7 +176,8 @@ class Decoder(Generator):
         "Do `work` on batches of `rows`, and tell it whether there are several. The rows that it left unfinished."
         waiting = sorted(rows, key=lambda row: (-len(row.ids), row.ids))
         while waiting:
-            size = max(1, min(self.bs, self.bs * 256 // len(waiting[0].ids)))  # fewer rows, if they are long
+            width = len(waiting[0].ids) + max(map(self.left, waiting[: self.bs]))
+            size = max(1, min(self.bs, self._most_positions // width))
             batch, waiting = waiting[:size], waiting[size:]
             fitted = fits_in_memory(partial(work, batch, len(batch) < len(rows)))
             unfinished = [row for row in batch if self.left(row) > 0]
@@ -199,7 +206,7 @@ class Decoder(Generator):
         prompts = sorted(dict.fromkeys(tuple(row.ids) for row in rows), key=len, reverse=True)
         logits = cached.branch([list(ids[n_shared:]) for ids in prompts])
         places = [prompts.index(tuple(row.ids)) for row in rows]  # of each row in the cache
-        logits, few = logits[places], len(rows) // 6 if has_company else 0
+        logits, few = logits[places], min(len(rows) // 6, 16) if has_company else 0
         while True:
             lengths = [len(row.ids) for row in rows]
             for row, token in zip(rows, self._next_tokens(rows, logits)):

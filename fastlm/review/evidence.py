@@ -115,7 +115,6 @@ def _answers(lm: CausalLM, *groups: _Questions) -> list[list[Answer]]:
     answers: list[list[Answer]] = [[] for _ in groups]
     for template in dict.fromkeys(group.template for group in groups if group.prompts):
         answerer = answerer_of(_asked_with(lm, template), {"temperature": 0})
-        answerer.decoder.bs += N_OWN_ROWS  # or the base's own questions could need a batch for themselves
         alike = {i: group for i, group in enumerate(groups) if group.template == template}
         prompts = [answerer.prompt_ids(prompt) for group in alike.values() for prompt in group.prompts]
         limits = [limit for group in alike.values() for limit in group.limits]
