@@ -56,7 +56,7 @@ def _trainer(learn: CausalLMLearner, data: str, corpus: str, steps: int, seed: i
         "per_device_train_batch_size": learn.dls.bs,
         "seed": seed,
         "use_cpu": learn.dls.device.type == "cpu",
-        "bf16": False,
+        "bf16": learn.number_format == "bf16",
         "gradient_checkpointing": False,
         "save_strategy": "no",
         "report_to": [],
@@ -85,7 +85,7 @@ def fit(
     set_seed(seed)
     learn = causal_lm_learner(
         loaders(data, corpus, model, seed),
-        precision="fp32",
+        precision="bf16" if recipe else "fp32",  # which is fp32 too on a CPU without bf16
         drop_mult=recipe.get("drop_mult", 1),
         sampled_softmax=who == "fastlm" and bool(recipe) and corpus != "instructions",
     )

@@ -101,7 +101,7 @@ def _search(who: str, data: str, corpus: str, steps: int) -> Runner:
 
 
 def against_tuned(data: str, repeats: int) -> None:
-    "both sides after the same search, against 24 steps of Trainer, a seed a turn"
+    "both sides in bf16 if the CPU has it and after the same search, against 24 steps of Trainer, a seed a turn"
     for corpus in CORPORA:
         tuned = [_search(who, data, corpus, 24) for who in ("fastlm", "peer")]
         _race(*tuned, 24)

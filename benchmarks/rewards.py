@@ -97,10 +97,10 @@ def _plot(curves: dict[str, list[tuple[float, float]]], file: str) -> None:
 
 
 def grpo_learning(data: str, repeats: int) -> None:
-    "held-out greedy F1 at every tenth of 30 steps, on two seeds and on one for TRL; draws reward_against_time.png"
+    "held-out greedy F1 at every tenth of 30 steps, on two seeds and on one for TRL; draws seed 0 in reward_against_time.png"
     job = {"job": "rewards.grpo_job", "data": data, "steps": 30, "grade_every": 10}
     runs = [("fastlm", 0), ("trl", 0), ("fastlm", 1)]
     curves = {f"{who}, seed {seed}": run(**job, who=who, seed=seed)["curve"] for who, seed in runs}
     rows = [[name, *(f"{score:.3f} at {seconds:.0f} s" for seconds, score in curve)] for name, curve in curves.items()]
     table(["", "step 0", "10", "20", "30"], rows)
-    _plot(curves, "reward_against_time.png")
+    _plot({"fastlm": curves["fastlm, seed 0"], "GRPOTrainer": curves["trl, seed 0"]}, "reward_against_time.png")
