@@ -97,7 +97,7 @@ def _plot(curves: dict[str, list[tuple[float, float]]], file: str) -> None:
 
 
 def grpo_learning(data: str, repeats: int) -> None:
-    "held-out greedy F1 at every tenth of 30 steps, on two seeds and on one for TRL; draws seed 0 in reward_against_time.png"
+    "held-out greedy F1 over 30 steps, on two seeds and on one for TRL; draws reward_against_time.png"
     job = {"job": "rewards.grpo_job", "data": data, "steps": 30, "grade_every": 10}
     runs = [("fastlm", 0), ("trl", 0), ("fastlm", 1)]
     curves = {f"{who}, seed {seed}": run(**job, who=who, seed=seed)["curve"] for who, seed in runs}
