@@ -2,7 +2,7 @@
 
 import itertools
 from bisect import bisect_left
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 
 from benchmarks.harness import Result, run, table
@@ -103,7 +103,10 @@ def _search(who: str, data: str, corpus: str, steps: int) -> Runner:
 def against_tuned(data: str, repeats: int) -> None:
     "both sides in bf16 if the CPU has it and after the same search, against 24 steps of Trainer, a seed a turn"
     for corpus in CORPORA:
-        tuned = [_search(who, data, corpus, 24) for who in ("fastlm", "peer")]
-        _race(*tuned, 24)
+        ours, peer = (_search(who, data, corpus, 24) for who in ("fastlm", "peer"))
+        _race(ours, peer, 24)
+        if corpus != "instructions":
+            print("With the sampled softmax:\n")
+            _race(replace(ours, recipe=ours.recipe | {"sampled_softmax": True}), peer, 24)
         for seed in range(1, repeats):
-            _race(*(Runner(runner.who, data, corpus, seed, runner.recipe) for runner in tuned), 24)
+            _race(replace(ours, seed=seed), replace(peer, seed=seed), 24)
