@@ -88,6 +88,39 @@ def test_a_classifier_underfit_and_then_sound(bases, seed):
     assert "than text" in review.verdict
 
 
+def test_training_data_is_not_taken_for_held_out(bases, seed):
+    learn = on_chats(bases / "text", seed, ANIMALS.get)
+    learn.fit_steps(60, 5e-3)
+    trained_on, new = records(random.Random(seed), 20, ANIMALS.get), records(random.Random(77), 20, ANIMALS.get)
+    review = learn.review([*trained_on, *({**row, "question": f"{row['question']} cat cat"} for row in new)])
+    check(review, "leaked", ["It is better"])
+    assert review.findings[1].startswith("50% of the data")
+    rng = random.Random(seed)
+    texts = [words(rng, 60) for _ in range(8)]
+    learn = on_random_text(bases / "text", seed, 8)
+    learn.fit_steps(10, 3e-3)
+    check(learn.review(texts), "leaked", ["It is better"])
+    assert "training data too" not in " ".join(learn.review().findings)
+
+
+def test_a_base_that_answers_at_length_is_not_marked_down_for_our_limit(bases, seed):
+    def ends_right(answer, reference):
+        return answer.split()[-1:] == [reference]
+
+    first = on_chats(bases / "text", seed, lambda animal: f"{words(random.Random(0), 30)} it was late", n=40)
+    first.fit_steps(110, 1e-2)
+    learn = on_chats(first.save_pretrained("wordy"), seed, lambda _: "late", n=40)
+    learn.fit_steps(40, 1e-2)
+    review = learn.review(grader=ends_right)
+    assert review.grades_before.mean == review.grades_after.mean == 1
+    endless = on_chats(bases / "text", seed, ANIMALS.get)
+    endless.fit_steps(80, 5e-3)
+    review = endless.review(grader=ends_right)
+    assert review.grades_before.n_cut > 30
+    assert "That does not decide: the review cut answers" in review.findings[1]
+    assert "It is better" not in review.verdict
+
+
 def test_overfit_and_a_restored_best(bases, seed):
     learn = on_random_text(bases / "text", seed, 8)
     learn.fit_steps(70, 1e-2, valid_every=10)

@@ -41,7 +41,7 @@ from fastlm.review.evidence import (
     tasks_of,
 )
 from .page import Comparison, Review
-from .passages import PASSAGE, own_passages, passages_of
+from .passages import PASSAGE, own_passages, passages_of, share_in_training
 from .verdict import verdict_of
 from ..runtime.messages import InputError, option
 from ..saving.card import hub_name
@@ -127,6 +127,7 @@ def _gather(subject: Subject, base: Base | None, tasks: Tasks, grader: Grader | 
         grades_before=_graded(before, tasks, grader),
         is_reward=grader is not None and grader is subject.reward,
         replayed=bool(lm.provenance.settings.get("replay")),
+        overlap=share_in_training(subject.train, subject.held_out, lm.tokenizer) if subject.train else 0.0,
         same_tokens=own is None or same_vocabulary(own.tokenizer, lm.tokenizer),
     )
     if subject.train and grader is exact_match:
@@ -206,7 +207,7 @@ def review_of(
     max_tokens: int | None = 8192,
 ) -> Review:
     lm, layout = subject.lm, subject.held_out
-    tasks = tasks_of(layout, lm.tokenizer, prompts, max_tokens, subject.answer_limit)
+    tasks = tasks_of(layout, lm.tokenizer, prompts, max_tokens, subject.answer_limit, grader)
     if grader and not tasks.examples:
         raise InputError(f"A grader needs answers, and this is plain text. Leave out {option('grader')}.")
     evidence = _gather(subject, base, tasks, grader or subject.reward or default_grader(tasks.examples))

@@ -81,6 +81,10 @@ def verdict_of(findings: Mapping[str, Finding], evidence: Evidence) -> Verdict:
         return Verdict("overfit", f"{joined} it is past its best.", keep_best)
     if outcome == "worse":
         return Verdict("worse", f"{standing}.", "Check the data with show_batch, then train again at a lower rate.")
+    if "overlap" in status and outcome == "better":
+        reason = f"{evidence.overlap:.0%} of this data is in the training data too"
+        sentence = f"Whether it is better than {evidence.base} cannot be told: {reason}."
+        return Verdict("leaked", sentence, "Review it on data that is not in the training data.")
     if "stopping" in status:
         remedy = "Train for longer: it has not learned where an answer ends."
         is_supervised = not evidence.is_reward and not evidence.tasks.rejected
