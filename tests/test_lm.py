@@ -11,7 +11,7 @@ import transformers as hf
 from helpers import ARCHITECTURES, EOT, LINES, TEXT, learner, loaders, same, weights, write
 
 from fastlm import causal_lm_learner, load_lm, train_tokenizer
-from fastlm.kernels.few_rows import few_row_product
+from fastlm.kernels.products import product
 from fastlm.runtime.devices import CAPABILITIES, capabilities
 
 
@@ -40,18 +40,20 @@ def test_a_batch_gives_the_greedy_text_of_single_prompts(name):
 
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 @pytest.mark.parametrize("prompts", ["the cat", ["the cat", "a", "the dog sat"]])
-def test_few_rows_are_split_over_cores_only_where_torch_does_not_do_it(name, prompts, monkeypatch):
-    lm = lively(name, hidden_size=520, num_hidden_layers=1)  # narrower layers are never split
+def test_our_products_change_nothing_and_serve_only_where_torchs_are_slow(name, prompts, monkeypatch):
+    lm = lively(name, hidden_size=520, num_hidden_layers=1)  # narrower layers are left to torch
     lm.model.cpu()
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    texts = []
-    for parallel in (True, False):
-        cpu = replace(capabilities(torch.device("cpu")), parallel_few_rows=parallel)
+    texts, losses = [], []
+    for quick in (True, False):
+        cpu = replace(capabilities(torch.device("cpu")), quick_products=quick)
         monkeypatch.setitem(CAPABILITIES, "cpu", cpu)
-        with patch("fastlm.kernels.few_rows.few_row_product", wraps=few_row_product) as split:
+        with patch("fastlm.kernels.products.product", wraps=product) as ours:
             texts.append(lm.generate(prompts, 8, 0))
-        assert split.called != parallel
+            losses.append(lm.evaluate([TEXT[:200]]).loss)
+        assert ours.called != quick
     assert texts[0] == texts[1]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 
 
 def test_the_window_slides(capsys):

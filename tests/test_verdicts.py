@@ -113,6 +113,8 @@ def test_a_base_that_answers_at_length_is_not_marked_down_for_our_limit(bases, s
     learn.fit_steps(40, 1e-2)
     review = learn.review(grader=ends_right)
     assert review.grades_before.mean == review.grades_after.mean == 1
+    review = learn.review(grader=lambda answer, reference: "it was late" in answer)
+    check(review, "worse", ["lower rate"])
     endless = on_chats(bases / "text", seed, ANIMALS.get)
     endless.fit_steps(80, 5e-3)
     review = endless.review(grader=ends_right)

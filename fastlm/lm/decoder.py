@@ -26,7 +26,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from ..kernels.few_rows import few_row_products
+from ..kernels.products import faster_products
 from ..kernels.switching import faster_kernels, keeping_memory
 from .generation import Decoding, Draft, Generator, QuickTopP
 from ..models.loading import context_length, input_device, quiet_transformers, unwrapped
@@ -166,7 +166,7 @@ class Decoder(Generator):
         advance(len(rows) - len(waiting))
         with self.working():
             if self.has_shortcuts and (len(waiting) > 1 or any(row.constraint for row in waiting)):
-                with keeping_memory(input_device(self.model)), faster_kernels(self.model), few_row_products(self.model):
+                with keeping_memory(input_device(self.model)), faster_kernels(self.model), faster_products(self.model):
                     waiting = self._with_shortcuts(waiting, advance)
             self._in_batches(waiting, lambda batch, _: self.finish(batch), advance)
 

@@ -26,7 +26,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from ..kernels.few_rows import few_row_products
+from ..kernels.products import faster_products
 from ..models.loading import context_length, evaluating, input_device, unwrapped
 from ..models.vocabulary import Model, n_rows, stop_ids
 from ..runtime.basics import Options, setting
@@ -273,7 +273,7 @@ class Generator:
         if (least := (self.settings.options.get("min_new_tokens") or 0) - len(rows[0].written)) > 0:
             options["min_new_tokens"] = min(least, count)
         config = GenerationConfig() if self.settings.raw else self.model.generation_config
-        with few_row_products(self.model), setting(unwrapped(self.model), generation_config=config):
+        with faster_products(self.model), setting(unwrapped(self.model), generation_config=config):
             out = self.model.generate(
                 input_ids=ids,
                 attention_mask=mask,

@@ -20,6 +20,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..data.layouts import IGNORE, Batch, Layout
 from ..kernels.loss import TokenScores
+from ..kernels.products import faster_products
 from ..kernels.switching import faster_kernels, keeping_memory
 from .forward import Forward
 from .network import Network
@@ -41,6 +42,7 @@ class Scorer:
             stack.enter_context(evaluating(self.network))
             stack.enter_context(keeping_memory(self.network.device))
             stack.enter_context(faster_kernels(self.network.hf))
+            stack.enter_context(faster_products(self.network.hf))
             self._stack = stack.pop_all()
         return self
 

@@ -80,7 +80,10 @@ def verdict_of(findings: Mapping[str, Finding], evidence: Evidence) -> Verdict:
     if is_past_best:
         return Verdict("overfit", f"{joined} it is past its best.", keep_best)
     if outcome == "worse":
-        return Verdict("worse", f"{standing}.", "Check the data with show_batch, then train again at a lower rate.")
+        remedy = "Check the data with show_batch, then train again at a lower rate."
+        if status.get("loss") == "better":
+            remedy = "Compare the samples: it has moved towards your answers, and the base's own way may serve better."
+        return Verdict("worse", f"{standing}.", remedy)
     if "overlap" in status and outcome == "better":
         reason = f"{evidence.overlap:.0%} of this data is in the training data too"
         sentence = f"Whether it is better than {evidence.base} cannot be told: {reason}."

@@ -37,7 +37,7 @@ class Capabilities:
     guarded_step: bool = True  # fused AdamW can clip and skip in its kernel
     grouped_keys: bool = True  # attention shares keys among heads without keeping its matrices
     dropout_without_grad: bool = True  # attention takes dropout where no input needs a gradient
-    parallel_few_rows: bool = True  # the product of a few rows and a matrix makes good use of every core
+    quick_products: bool = True  # torch's own matrix products in fp32 make good use of the cores
 
 # %% ../../nbs/runtime/04_devices.ipynb #6bfd3be3
 def _detect_cpu() -> Capabilities:
@@ -49,7 +49,7 @@ def _detect_cpu() -> Capabilities:
         half_by_default=False,
         runs_ahead=False,
         pins_memory=False,
-        parallel_few_rows="AuthenticAMD" not in words,
+        quick_products="AuthenticAMD" not in words or not torch.backends.mkldnn.is_available(),
     )
 
 
