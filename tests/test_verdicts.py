@@ -141,15 +141,13 @@ def test_reciting_in_a_later_turn(bases, seed):
         texts = ["cat", "the cat sat", words(rng, 2), words(rng, 7)]
         return [{"role": ["user", "assistant"][i % 2], "content": text} for i, text in enumerate(texts)]
 
-    learn = causal_lm_learner(
-        CausalLMDataLoaders.from_chats(
-            [chat() for _ in range(12)], bases / "text", [chat() for _ in range(12)], seed=seed
-        )
-    )
+    train, valid = ([chat() for _ in range(12)] for _ in range(2))
+    learn = causal_lm_learner(CausalLMDataLoaders.from_chats(train, bases / "text", valid, seed=seed))
     learn.fit_steps(150, 1e-2)
     review = learn.review()
     check(review, "recites", ["longer"])
     assert review.memorised > 0.7
+    check(learn.review([*train[:6], *valid[:6]]), "recites", ["It is better"])
 
 
 def test_collapsed(bases, seed):

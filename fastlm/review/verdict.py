@@ -30,6 +30,9 @@ def _standing(status: Mapping[str, str], evidence: Evidence) -> tuple[str, str]:
     name = next((name for name in names if status.get(name) in ("better", "worse")), None)
     if name is None:
         return "unclear", f"It cannot be told from {base} on this held-out data"
+    if status[name] == "better" and "overlap" in status:
+        reason = f"{evidence.overlap:.0%} of this data is in the training data too"
+        return "leaked", f"Whether it is better than {base} cannot be told ({reason})"
     what = {"preference": "pairs", "grades": "answers", "loss": "text"}[name]
     if name == "loss" and "grades" in status:
         doubt = "the grades of its own answers do not decide"
@@ -84,10 +87,8 @@ def verdict_of(findings: Mapping[str, Finding], evidence: Evidence) -> Verdict:
         if status.get("loss") == "better":
             remedy = "Compare the samples: it has moved towards your answers, and the base's own way may serve better."
         return Verdict("worse", f"{standing}.", remedy)
-    if "overlap" in status and outcome == "better":
-        reason = f"{evidence.overlap:.0%} of this data is in the training data too"
-        sentence = f"Whether it is better than {evidence.base} cannot be told: {reason}."
-        return Verdict("leaked", sentence, "Review it on data that is not in the training data.")
+    if outcome == "leaked":
+        return Verdict("leaked", f"{standing}.", "Review it on data that is not in the training data.")
     if "stopping" in status:
         remedy = "Train for longer: it has not learned where an answer ends."
         is_supervised = not evidence.is_reward and not evidence.tasks.rejected
