@@ -26,13 +26,15 @@ def _in_slices(layer: Conv1D, rows: Tensor) -> Tensor:
     n_parts = torch.get_num_threads()
     if len(rows) > _FEW_ROWS or len(layer.weight) % n_parts:
         return Conv1D.forward(layer, rows)
-    inputs, weights = rows.unflatten(1, (n_parts, -1)).transpose(0, 1), layer.weight.unflatten(0, (n_parts, -1))
+    inputs = rows.unflatten(1, (n_parts, -1)).transpose(0, 1)  # [parts, rows, inputs of a part]
+    weights = layer.weight.unflatten(0, (n_parts, -1))  # [parts, inputs of a part, outputs]
     return torch.bmm(inputs, weights).sum(0).add_(layer.bias)
 
 
 def product(layer: nn.Linear | Conv1D, x: Tensor) -> Tensor:
     "What `layer` does to `x`."
-    if torch.is_autocast_enabled("cpu") or not x.numel():
+    in_fp32 = not torch.is_autocast_enabled("cpu")
+    if not (in_fp32 and x.numel() and torch.backends.mkldnn.is_available()):
         return type(layer).forward(layer, x)
     rows = x.reshape(-1, x.shape[-1])
     if isinstance(layer, Conv1D):

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import stats
 
+from ..data.report import LEAK
 from ..grades.graders import exact_match
 from ..grades.grades import grades_of
 from ..grades.intervals import Interval, change_interval, ratio_interval, share_interval
@@ -42,7 +43,7 @@ def _direction(interval: Interval | None) -> int:
 
 # %% ../../nbs/review/04_checks.ipynb #c4d9e9df
 def overlap(evidence: Evidence) -> Finding | None:
-    if evidence.overlap <= 0.1:
+    if evidence.overlap <= LEAK:
         return None
     sentence = f"{evidence.overlap:.0%} of the data that is called held-out here is in the training data too."
     return Finding("leaked", sentence, evidence.overlap)
@@ -50,11 +51,11 @@ def overlap(evidence: Evidence) -> Finding | None:
 # %% ../../nbs/review/04_checks.ipynb #7a27f16f
 def _cut_too_soon(evidence: Evidence) -> np.ndarray:
     "For each prompt, whether our limit may have set the grade of either model's answer."
-    matters = accepts_long_answers(evidence.grader) and not evidence.is_reward
-    both_ended = np.all(
-        [[answer.ended for answer in each.answers] for each in (evidence.before, evidence.after) if each], 0
-    )
-    return matters & ~both_ended
+    assert evidence.before is not None
+    pairs = list(zip(evidence.before.answers, evidence.after.answers))
+    if evidence.is_reward or not accepts_long_answers(evidence.grader):  # a reward's limit is the user's own
+        return np.zeros(len(pairs), bool)
+    return np.array([not (old.ended and new.ended) for old, new in pairs])
 
 
 def grades(evidence: Evidence) -> Finding | None:

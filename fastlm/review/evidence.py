@@ -61,7 +61,7 @@ def _examples(
     examples = [example for example in map(layout.example, sample_of(layout, most)) if example]
     lengths = [len(encode(tokenizer, example.reference or "")) for example in examples]
     n = max(12, int((np.cumsum(lengths) <= (max_tokens or math.inf) / 10).sum()))
-    spare = 16 + 256 * accepts_long_answers(grader)
+    spare = 16 + 256 if accepts_long_answers(grader) else 16
     return examples[:n], [limit or min(2 * length + spare, _LONGEST_ANSWER) for length in lengths[:n]]
 
 

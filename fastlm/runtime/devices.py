@@ -49,7 +49,7 @@ def _detect_cpu() -> Capabilities:
         half_by_default=False,
         runs_ahead=False,
         pins_memory=False,
-        quick_products="AuthenticAMD" not in words or not torch.backends.mkldnn.is_available(),
+        quick_products="AuthenticAMD" not in words,
     )
 
 
