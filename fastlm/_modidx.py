@@ -608,6 +608,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                    'fastlm.lm.decoder.CachedRows.branch': ('lm/decoder.html#cachedrows.branch', 'fastlm/lm/decoder.py'),
                                    'fastlm.lm.decoder.CachedRows.copy': ('lm/decoder.html#cachedrows.copy', 'fastlm/lm/decoder.py'),
                                    'fastlm.lm.decoder.CachedRows.feed': ('lm/decoder.html#cachedrows.feed', 'fastlm/lm/decoder.py'),
+                                   'fastlm.lm.decoder.CachedRows.run': ('lm/decoder.html#cachedrows.run', 'fastlm/lm/decoder.py'),
                                    'fastlm.lm.decoder.CachedRows.select': ('lm/decoder.html#cachedrows.select', 'fastlm/lm/decoder.py'),
                                    'fastlm.lm.decoder.Decoder': ('lm/decoder.html#decoder', 'fastlm/lm/decoder.py'),
                                    'fastlm.lm.decoder.Decoder.__init__': ('lm/decoder.html#decoder.__init__', 'fastlm/lm/decoder.py'),

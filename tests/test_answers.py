@@ -105,7 +105,7 @@ def test_batches_shrink_where_answers_may_be_long(tok):
 
 def test_rounding_is_not_taken_for_a_model_that_notices_holes(tok):
     model = random_lm(tok).model.eval()
-    model.lm_head.register_forward_hook(lambda _, states, logits: logits * (1 + 3e-5 * len(logits)))
+    model.lm_head.register_forward_hook(lambda _, states, logits: logits * (1 + 0.2 * len(logits)))
     assert cache_limit(model)
 
 

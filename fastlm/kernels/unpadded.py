@@ -65,7 +65,8 @@ def can_unpad(model: Model) -> bool:
     if implementation(model) != ATTENTION:
         return False
     ids = torch.tensor([[1, 2, 3, 4, 0, 0], [1, 2, 5, 6, 7, 8], [9, 3, 1, 0, 0, 0]], device=model.device)
-    ids, lengths = ids % n_rows(model), torch.tensor([4, 6, 3])
+    ids = (ids + n_rows(model) // 2) % n_rows(model)  # the first ids are often markers, which round seven times worse
+    lengths = torch.tensor([4, 6, 3])
     with evaluating(model), quiet_transformers():
         plain = unwrapped(model).base_model(input_ids=ids, use_cache=False).last_hidden_state
         try:

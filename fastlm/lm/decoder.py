@@ -29,7 +29,7 @@ from transformers import (
 from ..kernels.products import faster_products
 from ..kernels.switching import faster_kernels, keeping_memory
 from .generation import Decoding, Draft, Generator, QuickTopP
-from ..models.loading import context_length, input_device, quiet_transformers, unwrapped
+from ..models.loading import context_length, evaluating, input_device, quiet_transformers, unwrapped
 from ..models.vocabulary import Model, n_rows
 from ..runtime.basics import Options
 from ..runtime.devices import capabilities, fits_in_memory
@@ -62,8 +62,12 @@ class CachedRows:
         width, device = max(map(len, chunks)), self.mask.device
         ids = torch.tensor([[0] * (width - len(chunk)) + chunk for chunk in chunks], device=device)
         real = torch.tensor([[0] * (width - len(chunk)) + [1] * len(chunk) for chunk in chunks], device=device)
+        return self.run(ids, real)
+
+    def run(self, ids: Tensor, real: Tensor, shift: int = 0) -> Tensor:
+        "Add `ids` to the cache, masked where they are not `real`, and return the last position's logits."
         self.mask = torch.cat([self.mask, real], 1)
-        positions = (self.mask.cumsum(1)[:, -width:] - 1).clamp(min=0)
+        positions = (self.mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0) + shift
         inputs = {"input_ids": ids, "attention_mask": self.mask, "position_ids": positions, self.cache_name: self.cache}
         return self.model(**inputs, **self.options, use_cache=True).logits[:, -1].float()
 
@@ -91,28 +95,30 @@ class CachedRows:
         twin.cache = copy.deepcopy(self.cache)
         return twin
 
-# %% ../../nbs/lm/07_decoder.ipynb #99879f10
+# %% ../../nbs/lm/07_decoder.ipynb #36772d01
 def _ignores_holes(model: Model) -> bool:
-    ids = [n_rows(model) // part for part in (4, 3, 2)]  # the first ids are often markers, which round far worse
+    word, other = n_rows(model) // 2, n_rows(model) // 3
 
-    def after(*chunks: list[int]) -> Tensor:
+    def logits(*steps: tuple[int, bool], shift: int = 0) -> Tensor:
+        "The logits of one more token after `steps`, which are ids and whether each is real or a hole."
         rows = CachedRows(model)
-        rows.feed([ids[:2]])
-        rows.select([0, 0])
-        return rows.feed(list(chunks))[0]
+        for token, is_real in steps:  # one at a time, or a hole could change the batch that an expert gets
+            rows.run(rows.mask.new_tensor([[token]]), rows.mask.new_tensor([[is_real]]))
+        rows.select([0])
+        return rows.run(rows.mask.new_tensor([[word]]), rows.mask.new_tensor([[1]]), shift)
 
-    with quiet_transformers():
-        plain = model(input_ids=torch.tensor([ids], device=input_device(model)), use_cache=False).logits[0, -1]
-        try:
-            without_holes, with_holes = after(ids[2:], [1]), after(ids[2:], [1] * 6)
-        except Exception:  # it has a cache of its own kind, and fails in any of many ways
-            return False
-    # Over 30 layers, rounding alone parts a cached pass from a plain one by 2e-5 in fp32 and 0.03 in bf16.
-    in_half = model.dtype.itemsize == 2 or torch.is_autocast_enabled(plain.device.type)
-    for_cache, for_holes = (0.1, 0.03) if in_half else (3e-4, 3e-4)
-    size = plain.abs().max()
-    cache_works = (without_holes - plain).abs().max() <= for_cache * size
-    return bool(cache_works and (with_holes - without_holes).abs().max() <= for_holes * size)
+    start, hole = (other, True), (word, False)
+    try:
+        with evaluating(model), quiet_transformers():
+            usual = logits(start, hole)
+            reads_cache = not usual.equal(logits((word, True), hole))
+            skips_holes = usual.equal(logits(start, (other, False)))
+            takes_positions = not usual.equal(logits(start, hole, shift=1))
+            # A model that takes no positions has to count them from the mask, as Bloom does.
+            counts_no_holes = takes_positions or usual.equal(logits(hole, start))
+    except Exception:  # it has a cache of its own kind, and fails in any of many ways
+        return False
+    return reads_cache and skips_holes and counts_no_holes
 
 
 def cache_limit(model: Model) -> int:
