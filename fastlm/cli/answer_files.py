@@ -158,7 +158,7 @@ def answer_file(answerer: Answerer, questions: Questions, path: Path, overwrite:
         total += 1
         if prompt:
             answerer.prompt_ids(prompt, f"The prompt in {place}", must_fit=True)
-    answerer.check_markers(prompt for _, _, prompt in questions if prompt)
+    answerer.check_templated(prompt for _, _, prompt in questions if prompt)
     out = AnswerFile(path, list(names))
     path.parent.mkdir(parents=True, exist_ok=True)
     if overwrite:

@@ -288,7 +288,12 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 # %% ../../nbs/cli/09_main.ipynb #ef3f9940
-_SWITCHES_OFF = {"header": "--no-header", "quoted": "--no-quotes", "resume": "--restart"}
+_SWITCHES_OFF = {
+    "header": "--no-header",
+    "quoted": "--no-quotes",
+    "resume": "--restart",
+    "chat_template": "--chat-template none",
+}
 
 
 def as_flag(name: str, value: object) -> str:

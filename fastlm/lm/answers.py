@@ -21,7 +21,7 @@ from ..runtime.display import progress
 from ..runtime.messages import InputError, check_counts, option, warn
 from ..text.shapes import BadRecord
 from ..tokens.prompts import Asker, Prompt, Tidier, conversation_of
-from ..tokens.templates import BARE, ChatTemplate, template_of
+from ..tokens.templates import ChatTemplate, template_of
 from ..tokens.tokenizers import Tokenizer, start_id
 
 # %% ../../nbs/lm/09_answers.ipynb #8b09003b
@@ -105,17 +105,16 @@ class Answerer:
         "The answers in order. Every prompt is checked first, so that none can stop the work half-way."
         for i, prompt in enumerate(prompts):
             self.prompt_ids(prompt, places[i] if places else f"Prompt {i} (counting from 0)", must_fit=True)
-        self.check_markers(prompts)
+        self.check_templated(prompts)
         with progress("Answering", len(prompts) * self.n, "answer") as bar:
             for start in range(0, len(prompts), pool):
                 drafts = self.drafts([self.prompt_ids(prompt) for prompt in prompts[start : start + pool]], bar.update)
                 yield from (Answer(self.text(draft), draft.done, len(draft.written)) for draft in drafts)
 
-    def check_markers(self, prompts: Iterable[Prompt]) -> None:
-        template = self.asker.template
-        conversations = () if BARE in template.text else map(conversation_of, prompts)
-        if n := sum(any(template.markers.search(turn["content"]) for turn in each.messages) for each in conversations):
-            warn(f"{n:,} prompt(s) hold the chat template's own markers, which the model reads as such, not as text.")
+    def check_templated(self, prompts: Iterable[Prompt]) -> None:
+        n = sum(map(self.asker.template.was_applied_to, map(conversation_of, prompts)))
+        if n:
+            warn(f"{n:,} prompt(s) went through the chat template already. Its markers are read as text; take it off.")
 
 
 def warn_if_cut(n_cut: int, n_answers: int, limit: int) -> None:

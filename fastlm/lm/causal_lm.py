@@ -183,7 +183,7 @@ class CausalLM:
         """
         answerer = answerer_of(self, options | {"system": system, "tools": tools, "template_kwargs": template_kwargs})
         ids = answerer.prompt_ids(messages)
-        answerer.check_markers([messages])
+        answerer.check_templated([messages])
         if not isinstance(messages, str) and message_of(messages[-1])["role"] == "assistant":
             answerer.go_on()
         if stream and not answerer.choices and not answerer.grammar:

@@ -6,6 +6,7 @@
 __all__ = ['Schema', 'Choices', 'JsonGrammar', 'JsonConstraint']
 
 # %% ../../nbs/lm/08_constraints.ipynb #f6603e96
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
@@ -19,6 +20,7 @@ from ..runtime.messages import InputError, import_extra, option
 from ..text.messages import text_of
 from ..text.shapes import is_missing
 from ..tokens.prompts import Asker
+from ..tokens.templates import ESCAPE
 from ..tokens.tokenizers import decode
 
 # %% ../../nbs/lm/08_constraints.ipynb #33181c8d
@@ -68,8 +70,16 @@ class JsonGrammar:
             self.scaffolding = []
         spec = getattr(schema, "model_json_schema", lambda: schema)()
         spacing = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+        # Under their own names, the markers would stand in for a constant of the schema that spells one.
+        tokenizer = json.loads(asker.tokenizer.backend_tokenizer.to_str())
+        for token in tokenizer["added_tokens"]:
+            if token["special"] or asker.template.markers.fullmatch(token["content"]):
+                name = f"<{ESCAPE}{token['id']}>"
+                if token["content"] in tokenizer["model"]["vocab"]:
+                    tokenizer["model"]["vocab"][name] = tokenizer["model"]["vocab"].pop(token["content"])
+                token.update(content=name, special=True)
         try:
-            self.vocabulary = guidance.LLTokenizer(asker.tokenizer.backend_tokenizer.to_str(), n_ids, end)
+            self.vocabulary = guidance.LLTokenizer(json.dumps(tokenizer), n_ids, end)
             grammar = guidance.LLMatcher.grammar_from_json_schema(spec, defaults=spacing)
         except ValueError as error:
             raise InputError(f"This schema cannot be used with this model: {error}") from None

@@ -193,13 +193,18 @@ class Generator:
     def text(self, row: Draft, more: Sequence[int] = (), finished: bool = True) -> tuple[str, bool]:
         "The continuation so far, and whether a stop string ended it."
 
-        def decoded(markers: bool) -> str:  # after the prompt's end, which keeps a leading space
-            before = row.ids[max(0, row.n_prompt - 8) : row.n_prompt]
-            whole = decode(self.tokenizer, [*before, *row.written, *more], markers)
+        before, written = row.ids[max(0, row.n_prompt - 8) : row.n_prompt], [*row.written, *more]
+
+        def decoded(markers: bool, n: int | None = None) -> str:  # after the prompt's end, which keeps a leading space
+            whole = decode(self.tokenizer, [*before, *written[:n]], markers)
             return whole[len(decode(self.tokenizer, before, markers)) :]
 
         tidy = self.settings.tidy
-        text = tidy(decoded(markers=True), finished) if tidy else decoded(markers=False)
+        if tidy:
+            marker_ends = {len(decoded(True, i + 1)) for i, token in enumerate(written) if token in self.markers}
+            text = tidy(decoded(markers=True), finished, marker_ends)
+        else:
+            text = decoded(markers=False)
         cuts = [text.find(stop) for stop in self.stops if stop in text]
         if marked_stops := [
             stop for stop in self.stops if self._unmarked(stop) != stop

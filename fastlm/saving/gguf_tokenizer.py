@@ -18,7 +18,7 @@ from ..runtime.messages import InputError
 from ..text.messages import Conversation
 from ..text.shapes import BadRecord
 from ..tokens.fast_bpe import QWEN_START, SPACES
-from ..tokens.templates import template_of
+from ..tokens.templates import template_of, unescaped
 from ..tokens.tokenizers import Tokenizer, added_bos, backend_of, id_count, start_id, steps_of
 
 # %% ../../nbs/saving/08_gguf_tokenizer.ipynb #1d5527eb
@@ -111,6 +111,7 @@ def ollama_template(tokenizer: Tokenizer) -> str:
 
     def between(*roles: str) -> list[str]:
         text = template.render(Conversation([{"role": role, "content": "Zqz"} for role in roles]), prompt=True)
+        text = unescaped(text)
         return [
             "{{ " + json.dumps(piece, ensure_ascii=False) + " }}" for piece in text.removeprefix(start).split("Zqz")
         ]

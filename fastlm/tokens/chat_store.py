@@ -16,7 +16,6 @@ from itertools import chain, groupby, islice
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Tokenizer as Backend
 
 from ..runtime.basics import Options
 from ..runtime.messages import InputError, option
@@ -33,19 +32,19 @@ from .cache import Catalogue
 from .chat_rows import TextRow, clipped, rows_of
 from .encoder import Encoder
 from .packs import ID_BITS, IN_ANSWER, REVISION, ROW_START
-from .prompts import Example, template_backend, token_ends
+from .prompts import Example, TemplateEncoder
 from .store import Store
 from .stream import CLIPPED, FACT, Origin
-from .templates import EXCHANGE, ChatTemplate, with_keywords, with_system
+from .templates import EXCHANGE, ChatTemplate, unescaped, with_keywords, with_system
 from .tokenizers import backend_of, start_id
 
 # %% ../../nbs/tokens/17_chat_store.ipynb #f3452edd
-def marked_ids(backend: Backend, rows: list[TextRow], markers: np.ndarray) -> list[np.ndarray]:
+def marked_ids(encoder: TemplateEncoder, rows: list[TextRow]) -> list[np.ndarray]:
     "The ids of each row, with their marks. The template wrote any BOS, so nothing is added."
     marked = []
-    for (_, spans), encoding in zip(rows, backend.encode_batch([text for text, _ in rows], add_special_tokens=False)):
+    for (_, spans), encoding in zip(rows, encoder.encode([text for text, _ in rows])):
         ids = np.array(encoding.ids, np.uint32)
-        starts, ends = np.array(encoding.offsets)[:, 0], token_ends(encoding, markers)
+        starts, ends = np.array(encoding.offsets)[:, 0], encoder.token_ends(encoding)
         # A word across the seam belongs to the answer.
         for start, end in spans:
             ids[(ends > start) & (starts < end)] |= IN_ANSWER
@@ -83,7 +82,7 @@ class ChatBuilder(Builder):
     def __init__(self, folder: Path, catalogue: Catalogue, store: "ChatStore") -> None:
         super().__init__(folder, catalogue)
         self.store, self.encoder = store, Encoder(store.tokenizer)
-        self.backend = template_backend(store.tokenizer)
+        self.row_encoder = TemplateEncoder(store.tokenizer)
         self.waiting: list[tuple[Conversation, list[TextRow]]] = []
 
     def add(self, unit: Unit, name: str, advance: Advance) -> None:
@@ -115,9 +114,9 @@ class ChatBuilder(Builder):
 
     def _flush(self, notes: Counter[str], advance: Advance) -> None:
         texts = [row for _, rows in self.waiting for row in rows]
-        encoded = iter(marked_ids(self.backend, texts, self.store.template.marker_ids))
+        encoded = iter(marked_ids(self.row_encoder, texts))
         for conversation, rows in self.waiting:
-            n_bytes = sum(len(row.text.encode()) for row in rows)
+            n_bytes = sum(len(unescaped(row.text).encode()) for row in rows)
             self._write(list(islice(encoded, len(rows))), conversation.to_dict(), n_bytes, notes)
             advance(n_bytes)
         self.waiting = []

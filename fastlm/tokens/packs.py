@@ -28,7 +28,7 @@ from ..runtime.basics import Options
 
 # %% ../../nbs/tokens/06_packs.ipynb #03b7a03c
 FORMAT = 1
-REVISION = 4  # of the rules by which text becomes documents; the layout is the same
+REVISION = 5  # of the rules by which text becomes documents; the layout is the same
 OWN_NAME = re.compile(r"[0-9a-f]{32}\.(pack|tmp)")
 _TRAILER = struct.Struct("<QII8s")  # length of the footer, CRC of tokens and documents, CRC of the rest, magic
 _MAGIC = b"fastlm\x00" + bytes([FORMAT])

@@ -29,7 +29,7 @@ from ..text.sources import UNREAD
 from ..text.splits import TextSource
 from .building import EMPTY, LOST, TOO_LONG, UNKNOWN, Builder, TextBuilder, Unit, file_unit, text_units
 from .cache import Catalogue
-from .chat_rows import MARKED, THOUGHTS, UNWRITTEN
+from .chat_rows import TEMPLATED, THOUGHTS, UNWRITTEN
 from .packs import FORMAT
 from .stream import FACT, Origin, Stream
 from .tokenizers import Tokenizer, added_bos, encode, encoding_digest, is_literal
@@ -46,7 +46,7 @@ def announce(origin: Origin, name: str) -> None:
         UNREAD: f"Move it into a turn, or name the columns with {option('user_col')} and {option('assistant_col')}.",
         THOUGHTS: f"To learn it, put it in the answer between <think> tags, or pass another {option('chat_template')}.",
         UNWRITTEN: f"The model never sees that. Put it in a message, or pass another {option('chat_template')}.",
-        MARKED: "They are read as markers, not as text. If the texts went through a template already, take that off.",
+        TEMPLATED: f"Its markers are read as text. Take the template off, or pass {option('chat_template', False)}.",
         LEFT_OUT: f"If that is the wrong one, pass {option('text_col')}.",
     }
     for what, n in origin.notes.items():

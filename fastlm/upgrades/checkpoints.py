@@ -18,6 +18,7 @@ from ..lm.causal_lm import CausalLM
 from ..models.lora import has_adapters
 from ..models.source import same_weights, source_of
 from ..runtime.basics import Options
+from ..tokens.packs import REVISION
 
 # %% ../../nbs/upgrades/03_checkpoints.ipynb #c9a1e0ac
 def upgraded_fit(saved: Options) -> Options:
@@ -42,7 +43,7 @@ def released_differences(state: Options, lm: CausalLM) -> list[str]:
 
 
 def why_corpus_differs(state: Options, layout: Layout) -> str:
-    if not is_released(state) or layout.kind == "text":
+    if state.get("revision") == REVISION or layout.kind == "text":
         return ""
     return (
         " If the data is the same, the fastlm that saved this checkpoint misread some of its records, or wrote that "
