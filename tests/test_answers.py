@@ -297,3 +297,14 @@ def test_the_answer_command_says_which_column_it_guessed(tuned, capsys):
     Path("in.csv").write_text("id,remark\n1,cat on it\n")
     assert main(["answer", tuned, "in.csv", "--out", "out.csv"]) == 0
     assert "questions from the column 'remark'" in capsys.readouterr().err
+
+
+@cut_is_fine
+def test_no_part_of_a_prompt_is_dropped_in_silence(tok, capsys):
+    lm, prompt = random_lm(tok), "é" * 20  # with its template, 59 tokens of the context's 64
+    with pytest.raises(ValueError, match="Prompt 1 .* the longest choice has 9, .* holds 64"):
+        lm.answer(["a", prompt], choices=["éééé", "éééà"])
+    lm.answer([prompt], max_new_tokens=20, eos_token_id=[])
+    assert "1 answer(s) outgrew the context" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="12,000,000 characters"):
+        lm.answer(["word " * 2_400_000])

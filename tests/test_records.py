@@ -4,6 +4,7 @@ import json
 import re
 from unittest.mock import patch
 
+import datasets
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,6 +12,7 @@ from helpers import EOT, TEXT, learner, write
 from test_chats import CHATML, TEMPLATES, chats, needs_templates, rows, turns
 
 from fastlm import CausalLMDataLoaders, load_lm, train_tokenizer
+from fastlm.cli.main import main
 from fastlm.runtime.messages import FastlmWarning
 from fastlm.tokens.prompts import Asker, Tidier, conversation_of
 from fastlm.tokens.templates import ChatTemplate, template_of
@@ -276,3 +278,111 @@ def test_a_huge_message_is_counted_and_not_stored(tok, capsys):
     assert len(dls.train_ds) == 1
     assert len(dls.train_ds.stream) < 50_000
     assert "1 were skipped. The longest has at least" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "fields, options, asked",
+    [
+        ({"A": 12, "B": "oak", "C": "", "D": "ash"}, {}, "Tree?|A: 12|B: oak|D: ash"),
+        ({"A": 12, "B": "oak"}, {"user_col": "question"}, "Tree?|A: 12|B: oak"),
+        ({"option_1": 12, "option_2": "oak"}, {}, "Tree?|option_1: 12|option_2: oak"),
+        ({"choices": ["12", "oak"]}, {}, 'Tree?|choices: ["12", "oak"]'),
+        ({"Soil": "clay"}, {"user_col": ["soil", "question"]}, "Soil: clay|question: Tree?"),
+    ],
+)
+def test_every_part_of_a_question_is_in_its_prompt(tok, fields, options, asked):
+    record = {"question": "Tree?", **fields, "answer": "B"}
+    pd.DataFrame([record]).to_csv("quiz.csv", index=False)
+    assert read([record], tok, **options) == [f"U {asked}|A [B]"]
+    assert read("quiz.csv", tok, **options)[0].replace("'", '"') == f"U {asked}|A [B]"
+
+
+def test_other_short_fields_are_named_or_refused(tok, capsys):
+    read([{"id": 1, "question": "Tree?", "level": "easy", "answer": "oak"}], tok)
+    assert re.findall("short values in the field '(.*)'.*user_col", capsys.readouterr().err) == ["level"]
+    with pytest.raises(ValueError, match=re.escape("user_col=['question', 'left', 'right']")):
+        read([{"question": "Tree?", "left": "12", "right": "oak", "answer": "right"}], tok)
+
+
+def test_a_list_of_columns_is_remembered_by_every_command(dls, capsys):
+    learner(dls, settings={"n_positions": 128}).save_pretrained("base")
+    write({"in.csv": "soil,light,tree\nclay,sun,oak\nsand,shade,ash\n"}, ".")
+    columns = "--user-col soil --user-col light --assistant-col tree"
+    assert main(f"train in.csv --model base --out out --valid-pct 0 {columns}".split()) == 0
+    assert load_lm("out").grade("in.csv", choices=["oak"]).table.prompt[1] == "soil: sand\nlight: shade"
+    assert main("answer out in.csv --out out.csv --choices oak ash".split()) == 0
+    assert len(pd.read_csv("out.csv").answer.dropna()) == 2
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [["slate", "tiles"], {"text": ["slate", "tiles"], "answer_start": [1, 2]}, [{"text": "slate"}, {"text": "tiles"}]],
+)
+def test_of_several_right_answers_the_first_is_learned_and_the_best_counts(tok, answers):
+    records = [{"context": "A roof.", "question": "Of?", "answers": answers}]
+    assert read(records, tok) == ["U Of?|A roof.|A [slate]"]
+    learn = learner(chats(records, tok), settings={"n_positions": 128})
+    for source in (records, learn.dls.train):
+        assert [learn.grade(source, choices=[choice]).mean for choice in ("slate", "tiles", "reed")] == [1, 1, 0]
+
+
+def test_an_answer_that_is_a_list_gets_a_notice(tok, capsys):
+    assert read([{"question": "Tree?", "answer": ["an oak", "oak"]}], tok) == ['U Tree?|A [["an oak", "oak"]]']
+    assert "name the field 'answers'" in capsys.readouterr().err
+
+
+def test_a_typed_null_is_kept_and_one_that_arrow_filled_in_is_not(tok):
+    def record(**arguments):
+        call = {"function": {"name": "brew", "arguments": arguments}}
+        return {"messages": [*turns("a"), {"role": "assistant", "tool_calls": [call]}]}
+
+    write({"calls.jsonl": json.dumps(record(cups=2, timer=None))}, ".")
+    assert '{"cups": 2, "timer": null}' in read("calls.jsonl", tok)[0]
+    filled = datasets.Dataset.from_list([record(cups=2), record(timer=5)])
+    assert not any("null" in text for text in read(filled, tok))
+
+
+def test_cells_as_other_libraries_make_them(tok):
+    parts = [{"role": "user", "content": "a"}, {"role": "assistant", "content": [{"type": "text", "value": "Hello"}]}]
+    assert read([parts], tok) == ["U a|A [Hello]"]
+    table = pd.DataFrame({"question": ["a", "b"], "answer": [1.0, 0.0]})
+    as_tensors = datasets.Dataset.from_pandas(table).with_format("torch")
+    assert read(table, tok) == read(as_tensors, tok) == ["U a|A [1]", "U b|A [0]"]
+
+
+def test_a_pair_whose_sides_ask_different_questions_is_a_bad_row(tok):
+    system = {"role": "system", "content": "Be brief."}
+    with pytest.raises(ValueError, match="no prompt in common"):
+        read([{"chosen": [system, *turns("a", "b")], "rejected": [system, *turns("c", "d")]}], tok, "preferences")
+
+
+QAS = [{"id": "1", "question": "Of?", "answers": [{"text": "slate", "answer_start": 2}]}]
+EXPORTS = {
+    "ChatGPT": [{"title": "Tea time", "mapping": {"a": {"message": None}}, "current_node": "a"}],
+    "Claude": [
+        {"uuid": "a", "chat_messages": [{"sender": "human", "text": "Of?"}, {"sender": "assistant", "text": "slate"}]}
+    ],
+    "SQuAD": {"version": "1.1", "data": [{"title": "Roofs", "paragraphs": [{"context": "A roof.", "qas": QAS}]}]},
+}
+
+
+@pytest.mark.parametrize("name", EXPORTS)
+@pytest.mark.parametrize("constructor", ["from_file", "from_chats"])
+def test_a_known_export_is_named_with_a_way_on_that_works(tok, name, constructor):
+    write({"export.json": json.dumps(EXPORTS[name])}, ".")
+    with pytest.raises(ValueError, match=name) as caught:
+        getattr(CausalLMDataLoaders, constructor)("export.json", tok)
+    for code in re.findall(r"pass from_chats (\[.*\])", str(caught.value)):
+        assert read(eval(code, {"loaded": EXPORTS[name]}), tok)[0].endswith("A [slate]")
+
+
+@pytest.mark.parametrize("name, advice", [("a.pdf", "pdftotext"), ("a.docx", "pandoc")])
+def test_documents_that_are_not_text_are_named_with_a_way_on(tok, name, advice):
+    folder = write({f"train/{name}": "%PDF-1.4 stream"})
+    for constructor, source in [
+        ("from_folder", folder),
+        ("from_chats", folder),
+        ("from_file", folder / "train" / name),
+    ]:
+        with pytest.raises(ValueError, match=advice):
+            getattr(CausalLMDataLoaders, constructor)(source, tok)

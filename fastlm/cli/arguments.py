@@ -57,7 +57,7 @@ def named_kind(args: Namespace) -> str:
     found = (
         find_files(args.data, args.extensions or (), args.cache_dir) if is_folder(args.data) else one_file(args.data)
     )
-    kind = kind_of_source(found, ReadOptions(**given(args, *READING)))[0]
+    kind = kind_of_source(found, ReadOptions(**given(args, *READING)), args.user_col)[0]
     kind = "chats" if kind == "text" and given(args, *CHAT_KEYWORDS) else kind
     if kind != "text":
         notice(f"Reading {args.data} as {kind}; {option('kind')} says otherwise.")

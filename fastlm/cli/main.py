@@ -53,6 +53,17 @@ def _template(text: str) -> str | bool:
     return Path(text).read_text(encoding="utf-8-sig") if os.path.isfile(text) else text
 
 
+class _OneOrMore(argparse.Action):
+    "Stores a value as it is, and several as a list."
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, args: argparse.Namespace, value: object, _: object = None
+    ) -> None:
+        earlier = getattr(args, self.dest)
+        listed = earlier if isinstance(earlier, list) else [earlier]
+        setattr(args, self.dest, value if earlier is None else [*listed, value])
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         super().error(printable(message))  # it quotes what was typed
@@ -85,7 +96,8 @@ def _add_records(parser: argparse.ArgumentParser, what: str) -> None:
     add("--bad-rows", choices=["error", "skip"], help="what to do with a broken row (default error)")
     add("--system", metavar="TEXT", help="the system turn of conversations that have none")
     add("--template-kwargs", type=_json_object, metavar="JSON", help="keywords for the chat template")
-    for role in ("user", "assistant", "system"):
+    add("--user-col", action=_OneOrMore, metavar="NAME", help="the column that holds the question; may be repeated")
+    for role in ("assistant", "system"):
         add(f"--{role}-col", metavar="NAME", help=f"the column that holds the {role}'s turn")
 
 
@@ -302,6 +314,8 @@ def as_flag(name: str, value: object) -> str:
         return _SWITCHES_OFF.get(name, f"no {flag}")
     if value is ... or value is True:
         return flag
+    if name == "user_col" and isinstance(value, list):
+        return " ".join(f"{flag} {column!r}" for column in value)
     return f"{flag} {','.join(value) if isinstance(value, list) else repr(value)}"
 
 

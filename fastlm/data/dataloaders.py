@@ -8,7 +8,7 @@ __all__ = ['FLAGS', 'CausalLMDataLoaders', 'CausalLMBlock', 'ChatBlock']
 # %% ../../nbs/data/10_dataloaders.ipynb #a88027f0
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -168,7 +168,7 @@ class CausalLMDataLoaders(DataLoaders):
         chat_template: TemplateLike = None,
         template_kwargs: Options | None = None,
         system: str | None = None,
-        user_col: str | None = None,
+        user_col: str | Sequence[str] | None = None,
         assistant_col: str | None = None,
         system_col: str | None = None,
         bs: int = 8,
@@ -193,7 +193,7 @@ class CausalLMDataLoaders(DataLoaders):
         chat_template: TemplateLike = None,
         template_kwargs: Options | None = None,
         system: str | None = None,
-        user_col: str | None = None,
+        user_col: str | Sequence[str] | None = None,
         system_col: str | None = None,
         bs: int = 8,
         seq_len: int | None = None,
@@ -219,7 +219,7 @@ class CausalLMDataLoaders(DataLoaders):
         chat_template: TemplateLike = None,
         template_kwargs: Options | None = None,
         system: str | None = None,
-        user_col: str | None = None,
+        user_col: str | Sequence[str] | None = None,
         system_col: str | None = None,
         bs: int = 8,
         seq_len: int | None = None,

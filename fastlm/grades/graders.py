@@ -15,6 +15,7 @@ import string
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
 from typing import TypeAlias
@@ -96,7 +97,12 @@ def _takes_prompt(grader: Grader) -> bool:
 
 
 def score_of(grader: Grader, answer: str, example: Example, place: str) -> float:
-    "What `grader` gives `answer`, which errors call `place`."
+    "What `grader` gives `answer`, which errors call `place`. Of several right answers, the best score counts."
+    references = [example.reference, *example.alternatives]
+    return max(_score(grader, answer, replace(example, reference=reference), place) for reference in references)
+
+
+def _score(grader: Grader, answer: str, example: Example, place: str) -> float:
     more = {"prompt": copy.deepcopy(example.prompt.messages)} if _takes_prompt(grader) else {}
     case = f"on {place}: the prompt {example.question[:300]!r}, the answer {answer[:300]!r}"
     try:

@@ -18,8 +18,9 @@ from .decoder import Decoder
 from .generation import Decoding, Draft
 from ..runtime.basics import Options
 from ..runtime.display import progress
-from ..runtime.messages import InputError, check_counts, option, warn
+from ..runtime.messages import InputError, check_counts, notice, option, warn
 from ..text.shapes import BadRecord
+from ..tokens.chat_rows import fitting_length
 from ..tokens.prompts import Asker, Prompt, Tidier, conversation_of
 from ..tokens.templates import ChatTemplate, template_of
 from ..tokens.tokenizers import Tokenizer, start_id
@@ -69,14 +70,21 @@ class Answerer:
 
     def prompt_ids(self, prompt: Prompt, place: str = "These messages", must_fit: bool = False) -> list[int]:
         "The ids that ask `prompt`, which errors call `place`."
+        context = self.decoder.context if must_fit else None
         try:
             conversation = conversation_of(prompt, self.system, self.tools, self.keywords)
+            texts = [message["content"] for message in conversation.messages]
+            if context and any(fitting_length(self.asker.tokenizer, text, context) < len(text) for text in texts):
+                raise BadRecord(f"it has {sum(map(len, texts)):,} characters, and the context holds {context:,} tokens")
             ids = self.asker.prompt_ids(conversation) or [start_id(self.asker.tokenizer)]
         except BadRecord as problem:
             raise InputError(f"{place} cannot be answered: {problem}.") from None
-        context = self.decoder.context
-        if must_fit and context and len(ids) >= context:
-            raise InputError(f"{place} has {len(ids):,} tokens, and the model's context holds {context:,}. Shorten it.")
+        needed = max(map(len, self.choices.texts)) if self.choices else 1
+        if context and len(ids) + needed > context:
+            choice = f", the longest choice has {needed}" if self.choices else ""
+            raise InputError(
+                f"{place} has {len(ids):,} tokens{choice}, and the model's context holds {context:,}. Shorten it."
+            )
         return ids
 
     def drafts(
@@ -90,6 +98,8 @@ class Answerer:
             row.limit = limits[i // self.n] if limits else None
             row.constraint = JsonConstraint(self.grammar) if self.grammar else self.choices
         self.decoder.complete(rows, advance)
+        if n_slid := sum(row.start > 0 for row in rows):
+            notice(f"{n_slid:,} answer(s) outgrew the context, and were finished without the start of their prompt.")
         return rows
 
     def go_on(self) -> None:

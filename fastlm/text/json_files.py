@@ -19,7 +19,7 @@ import ijson
 from ..runtime.messages import InputError, option, some
 from .decoding import MAX_RECORD, ReadOptions, lines_of, read_chunks, too_long
 from .records import LEFT_OUT, Record, record_texts
-from .shapes import CHAT_KEYS, Number, fold
+from .shapes import CHAT_KEYS, Number, fold, refuse_export
 
 # %% ../../nbs/text/07_json_files.ipynb #fbd2f023
 MAX_NESTING = 200
@@ -194,6 +194,7 @@ def _values(events: _Events, holder: KeyPath | None) -> Iterator[Record]:
             builder, place, home = ijson.ObjectBuilder(), events.place, path
         builder.event(event, value)
         if path == home and event not in _OPENS:
+            refuse_export(builder.value, place)
             yield place, builder.value
             builder = None
 

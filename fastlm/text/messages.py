@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['TOO_DEEP', 'Message', 'THOUGHT_KEYS', 'THINK', 'END_THINK', 'decoded', 'as_json', 'text_of', 'listed', 'message_of',
-           'turns_in', 'transcript_turns', 'split_thought', 'is_false', 'Conversation']
+           'is_padded', 'turns_in', 'transcript_turns', 'split_thought', 'is_false', 'Conversation']
 
 # %% ../../nbs/text/11_messages.ipynb #4a45040d
 import ast
@@ -49,17 +49,19 @@ def decoded(cell: object) -> object:
     return cell
 
 # %% ../../nbs/text/11_messages.ipynb #a2b7c2c0
-def as_json(value: object, keep_nulls: bool = False) -> Any:
+def as_json(value: object, keep_nulls: bool = True) -> Any:
     "`value` in the types that JSON has."
     if isinstance(value, Mapping):
         return {key: as_json(item, keep_nulls) for key, item in value.items() if keep_nulls or not is_missing(item)}
-    if isinstance(value, list | tuple | np.ndarray):
-        return [as_json(item, keep_nulls) for item in value]
     if isinstance(value, Number):
         return json.loads(value)
-    if isinstance(value, np.generic):
-        return value.item()
-    return whole_characters(value) if isinstance(value, str) else value
+    if hasattr(value, "tolist"):  # numpy's and torch's arrays and numbers
+        return as_json(value.tolist(), keep_nulls)
+    if isinstance(value, list | tuple):
+        return [as_json(item, keep_nulls) for item in value]
+    if isinstance(value, str):
+        return whole_characters(value)
+    return None if is_missing(value) else value
 
 
 def text_of(value: object) -> str:
@@ -68,7 +70,9 @@ def text_of(value: object) -> str:
         raise BadRecord("a field holds bytes, which are not text")
     if isinstance(value, str):
         return whole_characters(str(value))
-    data = as_json(value, keep_nulls=True)
+    data = as_json(value)
+    if isinstance(data, float) and data.is_integer() and abs(data) < 2**53:
+        return str(int(data))
     if isinstance(data, dict | list | int | float):
         return json.dumps(data, ensure_ascii=False, default=str)
     return str(data)  # such as a date
@@ -90,9 +94,17 @@ def _is_part(item: object) -> bool:
     return not has_own_type and item.keys() <= _PART_KEYS and isinstance(item.get("text", item.get("thinking")), str)
 
 
+def _with_text(part: object) -> object:
+    "Some files give the text of a part as its `value`."
+    if isinstance(part, dict) and part.keys() == {"type", "value"} and part["type"] == "text":
+        return {"text": part["value"]}
+    return part
+
+
 def _content_of(value: object) -> Message:
     "The `content` of a message, and its thought if that is one of the parts."
-    parts = as_json(value) if isinstance(value, list | np.ndarray) else []
+    parts = as_json(value, keep_nulls=False) if isinstance(value, list | np.ndarray) else []
+    parts = [_with_text(part) for part in parts]
     if not parts or not all(map(_is_part, parts)):
         return {"content": text_of(value)}
     thoughts = [part for part in parts if part.get("thinking") or part.get("thought")]
@@ -109,8 +121,8 @@ def _tool_call(call: object) -> Options:
     arguments = as_json(decoded(function.get("arguments") or {}))
     if isinstance(arguments, str):
         raise BadRecord(f"the arguments of the call to {function['name']} are not valid JSON")
-    function["arguments"] = arguments
-    return call if "function" in call else {"type": "function", "function": call}
+    function = as_json(function, keep_nulls=False) | {"arguments": arguments}
+    return (as_json(call, keep_nulls=False) if "function" in call else {"type": "function"}) | {"function": function}
 
 
 def listed(cell: object) -> list[Any]:
@@ -145,7 +157,7 @@ def message_of(turn: object) -> Message:
         rest["function_call"], content = content, None
     if "function_call" in rest:
         rest["tool_calls"] = rest.pop("function_call")
-    rest = as_json(rest)
+    rest = {key: as_json(value, keep_nulls=key == "tool_calls") for key, value in rest.items()}
     if rest.get("tool_calls"):
         rest["tool_calls"] = [_tool_call(call) for call in listed(rest["tool_calls"])]
     elif content is None:
@@ -157,6 +169,12 @@ def _is_message(item: object) -> bool:
     fields = {fold(key): value for key, value in item.items()} if isinstance(item, Mapping) else {}
     has_role = any(fold(fields.get(key)) in _ROLES for key in _ROLE_KEYS)
     return has_role and not fields.keys().isdisjoint([*_CONTENT_KEYS, "tool_calls", "function_call"])
+
+
+def is_padded(turns: list[object]) -> bool:
+    "Whether Arrow gave every one of `turns` the keys of all. A `null` in a tool call is then its filler too."
+    mappings = [turn for turn in turns if isinstance(turn, Mapping) and "tool_calls" in turn]
+    return len(mappings) == len(turns) and any(is_missing(turn["tool_calls"]) for turn in mappings)
 
 
 def turns_in(cell: object, role: str) -> list[Message]:
@@ -207,6 +225,7 @@ class Conversation:
     tools: list[object] | None = None
     first_answer: int = 1  # the messages before this one are never scored
     template_kwargs: Options | None = None
+    alternatives: list[str] | None = None  # further right answers, beside the last turn
 
     @property
     def answers(self) -> list[int]:
@@ -219,8 +238,10 @@ class Conversation:
         return self.messages[0]["role"] == "text"
 
     def part(self, start: int, end: int) -> "Conversation":
-        return replace(self, messages=self.messages[start:end], first_answer=max(self.first_answer - start, 1))
+        alternatives = self.alternatives if end >= len(self.messages) else None
+        first_answer = max(self.first_answer - start, 1)
+        return replace(self, messages=self.messages[start:end], first_answer=first_answer, alternatives=alternatives)
 
     def to_dict(self) -> Options:
         # The token cache knows records by this form, and a checkpoint its corpus, so a newer field shows only if set.
-        return {name: value for name, value in vars(self).items() if value or name != "template_kwargs"}
+        return {name: value for name, value in vars(self).items() if value or name in ("tools", "first_answer")}

@@ -17,7 +17,7 @@ from typing import cast
 
 from ..runtime.messages import InputError, not_found, warn
 from .decoding import BINARY, ReadOptions, lines_of, read_chunks
-from .files import WORKBOOKS, Found, file_kind, find_files, is_folder, looks_like_path, one_file
+from .files import NOT_TEXT, Found, file_kind, find_files, is_folder, looks_like_path, one_file
 from .json_files import json_lines, json_records
 from .records import Record, frame_records, parquet_records, record_texts
 from .splits import TextSource
@@ -93,8 +93,8 @@ _STARTS = {
 
 def kind_of(path: str, options: ReadOptions) -> str:
     kind = file_kind(path)[0]
-    if kind in WORKBOOKS:
-        raise InputError(f"{path} is a spreadsheet workbook. Save the sheet as CSV, or read it with pandas.read_excel.")
+    if kind in NOT_TEXT:
+        raise InputError(f"{path} is {NOT_TEXT[kind]}.")
     if kind not in ("", "jsonl"):
         return kind
     head = next(read_chunks(path, options, Counter()), "")

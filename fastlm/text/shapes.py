@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['TURN_KEYS', 'QUESTION_KEYS', 'ANSWER_KEYS', 'CHOSEN_KEYS', 'REJECTED_KEYS', 'CHAT_KEYS', 'fold', 'is_missing',
-           'Number', 'BadRecord', 'whole_characters', 'kind_of_record', 'describes']
+           'Number', 'BadRecord', 'whole_characters', 'kind_of_record', 'describes', 'refuse_export']
 
 # %% ../../nbs/text/04_shapes.ipynb #c8060070
 import math
@@ -12,6 +12,8 @@ import re
 from collections.abc import Mapping
 
 import pandas as pd
+
+from ..runtime.messages import InputError
 
 # %% ../../nbs/text/04_shapes.ipynb #291d5fa4
 def fold(name: object) -> str:
@@ -42,7 +44,7 @@ def whole_characters(text: str) -> str:
 # %% ../../nbs/text/04_shapes.ipynb #4a10502d
 TURN_KEYS = "messages", "conversations", "conversation", "contents"
 QUESTION_KEYS = "instruction", "prompt", "question", "input"
-ANSWER_KEYS = "output", "completion", "answer", "response"
+ANSWER_KEYS = "output", "completion", "answer", "response", "answers"
 CHOSEN_KEYS = "chosen", "preferred_output"
 REJECTED_KEYS = "rejected", "non_preferred_output"
 CHAT_KEYS = *TURN_KEYS, *QUESTION_KEYS, *CHOSEN_KEYS
@@ -68,3 +70,28 @@ _DESCRIBES = re.compile(
 def describes(name: str) -> bool:
     "Whether a field called `name` is about the record, and no part of its text."
     return not name or bool(_DESCRIBES.fullmatch(name))
+
+# %% ../../nbs/text/04_shapes.ipynb #cebf7a86
+_EXPORTS = {
+    frozenset(["mapping", "current_node"]): (
+        "a ChatGPT export, in which a chat is a tree. Follow 'parent' up from 'current_node' through 'mapping', and "
+        "pass each chat to from_chats as a list of {'role': ..., 'content': ...}, oldest first"
+    ),
+    frozenset(["chat_messages", "uuid"]): (
+        "a Claude export. Load it with json.load, and pass from_chats "
+        "[[{'role': m['sender'], 'content': m['text']} for m in chat['chat_messages']] for chat in loaded]"
+    ),
+    frozenset(["paragraphs", "title"]): (
+        "SQuAD's nested form. Load it with json.load, and pass from_chats "
+        "[{'context': p['context'], **qa} for a in loaded['data'] for p in a['paragraphs'] for qa in p['qas']]"
+    ),
+}
+
+
+def refuse_export(record: object, place: str) -> None:
+    "Raise if `record` is from a well-known export, with the shortest way to read that."
+    for keys, advice in _EXPORTS.items():
+        if not isinstance(record, Mapping) or not keys <= record.keys():
+            continue
+        if not all(isinstance(item, str) for item in record.get("paragraphs", [None])):
+            raise InputError(f"{place}: this is {advice}.")

@@ -20,12 +20,12 @@ import numpy as np
 from ..runtime.basics import Options
 from ..runtime.messages import InputError, option
 from ..runtime.writing import cache_errors
-from ..text.conversations import Columns, chat_of, pair_of, prompt_of
+from ..text.conversations import Columns, chat_of, column_list, pair_of, prompt_of
 from ..text.messages import Conversation
 from ..text.reader import records_in
 from ..text.records import Record
 from ..text.shapes import BadRecord
-from ..text.sources import Shape, converted, file_records, read_conversations
+from ..text.sources import Shape, converted, file_records, read_conversations, with_header_hint
 from ..text.splits import TextSource
 from .building import TOO_LONG, UNKNOWN, Advance, Builder, Unit, file_unit, text_units
 from .cache import Catalogue
@@ -171,8 +171,7 @@ class ChatStore(Store):
         return *super().recipe(), self.template.text, self.tokenizer.special_tokens_map, *reading
 
     def file_records(self, path: str, notes: Counter[str]) -> Iterator[Record]:
-        "A column that was named tells a header, or a list, as `text_col` does."
-        return file_records(path, replace(self.options, text_col=self.options.text_col or self.columns.user_col), notes)
+        return file_records(path, with_header_hint(self.options, self.columns.user_col), notes)
 
     def read(self, records: Iterable[Record], notes: Counter[str]) -> Iterator[tuple[str, list[Conversation]]]:
         for place, sides in read_conversations(records, self.shape, self.columns, self.options, notes):
@@ -216,7 +215,7 @@ class PromptStore(ChatStore):
         return prompt_of
 
     def read(self, records: Iterable[Record], notes: Counter[str]) -> Iterator[tuple[str, list[Conversation]]]:
-        key = self.columns.user_col or "prompt"
+        key = [*column_list(self.columns.user_col), "prompt"][0]
 
         def as_record(item: object) -> object:
             return {key: item} if isinstance(item, str) else item

@@ -51,6 +51,7 @@ def conversation_of(
 class Example:
     prompt: Conversation
     reference: str | None
+    alternatives: Sequence[str] = ()  # further right answers
 
     @classmethod
     def of(cls, conversation: Conversation) -> "Example":
@@ -60,7 +61,8 @@ class Example:
         last = conversation.answers[-1]
         answer = conversation.messages[last]
         calls = [call["function"] for call in answer.get("tool_calls") or []]
-        return cls(conversation.part(0, last), split_thought(answer)[1] or json.dumps(calls, ensure_ascii=False))
+        reference = split_thought(answer)[1] or json.dumps(calls, ensure_ascii=False)
+        return cls(conversation.part(0, last), reference, conversation.alternatives or ())
 
     @property
     def question(self) -> str:

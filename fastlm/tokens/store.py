@@ -25,7 +25,7 @@ from ..text.decoding import BAD_ROWS, MISREAD, ReadOptions
 from ..text.files import Found
 from ..text.reader import items_of
 from ..text.records import HINT, LEFT_OUT
-from ..text.sources import UNREAD
+from ..text.sources import UNREAD, UNREAD_SHORT
 from ..text.splits import TextSource
 from .building import EMPTY, LOST, TOO_LONG, UNKNOWN, Builder, TextBuilder, Unit, file_unit, text_units
 from .cache import Catalogue
@@ -43,7 +43,7 @@ def announce(origin: Origin, name: str) -> None:
         BAD_ROWS: "They were left out.",
         LOST: "They were dropped; use a tokenizer that knows every byte.",
         MISREAD: "For a mix of files, pass a list that starts with 'utf-8' as the encoding.",
-        UNREAD: f"Move it into a turn, or name the columns with {option('user_col')} and {option('assistant_col')}.",
+        UNREAD: f"If it is part of the question, list its columns in {option('user_col')}.",
         THOUGHTS: f"To learn it, put it in the answer between <think> tags, or pass another {option('chat_template')}.",
         UNWRITTEN: f"The model never sees that. Put it in a message, or pass another {option('chat_template')}.",
         TEMPLATED: f"Its markers are read as text. Take the template off, or pass {option('chat_template', False)}.",
@@ -53,6 +53,10 @@ def announce(origin: Origin, name: str) -> None:
         remedy = next((remedy for kind, remedy in remedies.items() if what.startswith(kind)), None)
         if what.startswith(HINT):
             notice(what.removeprefix(HINT))
+        elif what.startswith(UNREAD_SHORT):  # most often a category or a difficulty
+            notice(
+                f"Left out of the {name}: {n:,} {what}. If it is part of the question, list it in {option('user_col')}."
+            )
         elif n and remedy:
             warn(f"The {name} has {n:,} {what}. {remedy}")
         elif (
