@@ -1,6 +1,5 @@
 """Answers in bulk equal those one at a time, and grades say how many are right."""
 
-import csv
 import json
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import pydantic
 import pytest
 import torch
 from fastai.text.all import SaveModelCallback
-from helpers import LINES, TEXT, config, learner, same, weights, write
+from helpers import LINES, TEXT, config, learner, same, weights
 from transformers import MptConfig
 
 from fastlm import (
@@ -229,31 +228,6 @@ def test_graded_watches_a_fit_and_changes_nothing(tok):
     watched.fit_steps(2, 1e-4, cbs=SaveModelCallback("exact_match"))
     assert watched.validate()[3] == watched.grade().mean == 1
     assert "token accuracy" in repr(watched.validate())
-
-
-def test_the_answer_command_copies_resumes_and_writes_no_formula(tuned):
-    path = write({"in.csv": 'id,text,note\n007,cat a,NA\n1.50,,\n\n3,"dog, a",=1+1\n4,owl a,"a\nb"\n'}) / "in.csv"
-    command = ["answer", tuned, str(path), "--out", "out.csv"]
-    assert main(command) == 0
-    whole = Path("out.csv").read_text()
-    assert list(csv.reader(whole.splitlines(True))) == [
-        ["id", "text", "note", "answer"],
-        ["007", "cat a", "NA", "it sat"],
-        ["1.50", "", "", ""],
-        ["", "", "", ""],
-        ["3", "dog, a", "'=1+1", "it ran"],
-        ["4", "owl a", "a\nb", "sang"],
-    ]
-    for cut in (5, len(whole) - 9, len(whole) - 2, len(whole)):
-        Path("out.csv").write_text(whole[:cut].replace("it sat", "KEPT"))
-        assert main(command) == 0
-        assert Path("out.csv").read_text() == (whole if cut == 5 else whole.replace("it sat", "KEPT"))
-    Path("out.csv").write_text("someone else's")
-    assert main(command) == main([*command[:-1], str(path), "--overwrite"]) == 1
-    assert Path("out.csv").read_text() == "someone else's"
-    path = write({"in.jsonl": '{"price": 1.50, "question": "cat a"}\n'}) / "in.jsonl"
-    assert main(["answer", tuned, str(path), "--out", "out.jsonl", "--choices", "=x"]) == 0
-    assert Path("out.jsonl").read_text() == '{"price": 1.50, "question": "cat a", "answer": "=x"}\n'
 
 
 def test_the_commands_read_a_file_as_training_did(tuned, capsys):

@@ -17,7 +17,7 @@ from ..data.dataloaders import CausalLMDataLoaders
 from ..grades.graders import GRADERS, Grader
 from ..lm.causal_lm import CausalLM, load_lm
 from ..runtime.basics import Options
-from ..runtime.messages import InputError, notice, option
+from ..runtime.messages import InputError, not_found, notice, option
 from ..text.decoding import ReadOptions
 from ..text.files import find_files, is_folder, one_file
 from ..text.sources import kind_of_source
@@ -85,13 +85,21 @@ def named_loaders(args: Namespace, tokenizer: TokenizerLike) -> CausalLMDataLoad
     return CausalLMDataLoaders.from_file(args.data, tokenizer, **options)
 
 
+def _choices(typed: list[str]) -> list[str]:
+    "Several words are the choices, and one names a file of them."
+    if len(typed) > 1:
+        return typed
+    file = Path(typed[0]).expanduser()
+    if not file.exists():
+        raise not_found(file, "file of choices", "Name a file with one on each line, or several with spaces between.")
+    return [line.strip() for line in file.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+
+
 def answering_options(args: Namespace) -> Options:
     "The keywords for `answer`."
     options = given(args, *SAMPLING, "system", "template_kwargs", "bs")
     if args.choices:
-        is_file = len(args.choices) == 1 and os.path.isfile(args.choices[0])
-        lines = Path(args.choices[0]).read_text(encoding="utf-8-sig").splitlines() if is_file else args.choices
-        options["choices"] = [line.strip() for line in lines if line.strip()]
+        options["choices"] = _choices(args.choices)
     if args.schema:
         options["schema"] = args.schema.read_text(encoding="utf-8-sig")
     return {"temperature": 0, "max_new_tokens": 256} | options

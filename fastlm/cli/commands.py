@@ -16,7 +16,7 @@ from .arguments import SAMPLING, TABLES, answering_options, given, named_lm
 from .demo import run_demo
 from .measuring import evaluate, grade, report, review
 from .training import train
-from ..lm.causal_lm import answerer_of, load_lm
+from ..lm.causal_lm import load_lm
 from ..runtime.basics import Options
 from ..runtime.messages import InputError, notice, say
 from ..text.messages import Message
@@ -71,8 +71,10 @@ def export(args: Namespace) -> None:
 
 def answer(args: Namespace) -> None:
     lm = named_lm(args)
-    questions = Questions(args.data, given(args, *TABLES, "text_col", "user_col", "system_col"), lm.provenance.reading)
-    answer_file(answerer_of(lm, answering_options(args)), questions, args.out, args.overwrite)
+    reading = given(args, *TABLES, "bad_rows", "text_col", "user_col", "system_col")
+    answer_file(
+        lm, answering_options(args), Questions(args.data, reading, lm.provenance.reading), args.out, args.overwrite
+    )
     say(str(args.out))
 
 

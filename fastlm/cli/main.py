@@ -191,11 +191,11 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("long runs").add_argument
     add("--checkpoint-every", type=_count, metavar="STEPS", help="save checkpoints; the same command then resumes")
     add("--checkpoint-dir", type=_path, help="default DIR/checkpoints")
-    add("--keep", type=_count, default=2, help="checkpoints to keep (default 2)")
+    add("--keep", type=_count, help="checkpoints to keep (default 2)")
     add("--restart", action="store_true", help="set earlier checkpoints aside and start over")
     add("--log", choices=["tensorboard", "wandb"], help="log the run there too")
     add("--sample", action="append", metavar="PROMPT", help="print a continuation during training")
-    add("--sample-every", type=_count, default=100, metavar="STEPS")
+    add("--sample-every", type=_count, metavar="STEPS", help="default 100")
 
 # %% ../../nbs/cli/09_main.ipynb #fc963b47
 _MODEL = "a hub name, a folder, a checkpoint or a GGUF file"
@@ -323,14 +323,46 @@ def _show_warning(message: object, *_: object, **__: object) -> None:
     say(f"fastlm: warning: {message}", sys.stderr)
 
 
+_GOES_WITH = {
+    "train": {
+        "group": ["reward"],
+        "max_new_tokens": ["reward", "grader"],
+        "sample_every": ["sample"],
+        "keep": ["checkpoint_every", "checkpoint_dir"],
+        "restart": ["checkpoint_every", "checkpoint_dir"],
+    },
+    "answer": {"top_k": ["temperature"], "top_p": ["temperature"]},
+    "grade": {"top_k": ["temperature"], "top_p": ["temperature"]},
+}
+
+
+def _idle_flag(args: argparse.Namespace) -> str | None:
+    "Why a flag that was given would have no effect, if one would."
+    given = {name for name, value in vars(args).items() if value}
+    for name, needed in _GOES_WITH.get(args.command, {}).items():
+        if name in given and given.isdisjoint(needed):
+            return f"{as_flag(name, ...)} goes with {' or '.join(as_flag(other, ...) for other in needed)}"
+    trains_tokenizer = "new_tokenizer" in given or ("new_model" in given and "tokenizer" not in given)
+    if given & {"vocab_size", "lowercase"} and not trains_tokenizer:
+        return "--vocab-size and --lowercase go with --new-tokenizer"
+    if given >= {"choices", "max_new_tokens"}:
+        return "--max-new-tokens does not go with --choices, which are never cut"
+    if args.command == "answer" and "assistant_col" in given:
+        return "--assistant-col is for grade: answer copies every column, and adds its own"
+    if args.command == "grade" and args.text_col is not None:
+        return "--text-col is for plain text: name the question with --user-col"
+    is_for_csv = "delimiter" in given or False in (vars(args).get("header"), vars(args).get("quoted"))
+    if is_for_csv and re.search(r"\.(jsonl?|ndjson|parquet)\b", args.data.name.lower()):
+        return "--delimiter, --no-header and --no-quotes are for CSV files"
+    return None
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     "Run a command and return its exit status."
     parser = make_parser()
     args = parser.parse_args(argv)
-    if args.command == "train":
-        trains_tokenizer = args.new_tokenizer or (args.new_model and not args.tokenizer)
-        if (args.vocab_size or args.lowercase) and not trains_tokenizer:
-            parser.error("--vocab-size and --lowercase go with --new-tokenizer")
+    if problem := _idle_flag(args):
+        parser.error(problem)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     in_python = spelling.set(as_flag)

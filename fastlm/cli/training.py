@@ -109,9 +109,11 @@ def _keeping_weights(learn: CausalLMLearner, args: Namespace, wanted: bool) -> I
 def _callbacks(args: Namespace, checkpoints: Path | None, monitor: str) -> list[Callback]:
     cbs: list[Callback] = []
     if checkpoints:
-        cbs.append(CheckpointCallback(checkpoints, args.checkpoint_every or 500, args.keep, resume=not args.restart))
+        cbs.append(
+            CheckpointCallback(checkpoints, args.checkpoint_every or 500, args.keep or 2, resume=not args.restart)
+        )
     if args.sample:
-        cbs.append(SampleCallback(args.sample, args.sample_every))
+        cbs.append(SampleCallback(args.sample, args.sample_every or 100))
     watch = {"monitor": monitor, "comp": np.less if monitor == "valid_loss" else np.greater}
     if args.keep_best:
         cbs.append(SaveModelCallback(fname="best", **watch))

@@ -41,7 +41,7 @@ from ..tokens.tokenizers import TokenizerLike, added_bos, decode, load_tokenizer
 
 # %% ../../nbs/data/06_loader.ipynb #c9b9f83a
 LOADER_KEYS = {"bs", "seq_len", "seed", "shuffle", "num_workers", "device", "pin_memory", "after_batch"}
-_READ_KEYS = {field.name for field in fields(ReadOptions)} - {"split_marker"}
+_READ_KEYS = {field.name for field in fields(ReadOptions)} - {"split_marker", "keep_line_ends"}
 STORE_KEYS = _READ_KEYS | {"max_len", "cache_dir", "tokenizer_kwargs"}
 
 

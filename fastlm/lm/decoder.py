@@ -34,6 +34,7 @@ from ..models.vocabulary import Model, n_rows
 from ..runtime.basics import Options
 from ..runtime.devices import capabilities, fits_in_memory
 from ..runtime.distributed import is_sharded
+from ..runtime.messages import notice
 from ..tokens.tokenizers import Tokenizer
 
 # %% ../../nbs/lm/07_decoder.ipynb #e0506bde
@@ -192,6 +193,8 @@ class Decoder(Generator):
                 raise torch.OutOfMemoryError(f"Out of memory while writing one text of {len(batch[0].ids):,} tokens.")
             if not fitted:
                 self.bs, waiting = len(batch) // 2, unfinished + waiting
+                if self.settings.samples and self.settings.seed is not None:
+                    notice(f"Memory ran out, so {self.bs} texts are sampled at a time, and the seed gives other ones.")
         return [row for row in rows if self.left(row) > 0]
 
     def _with_shortcuts(self, rows: list[Draft], advance: Callable[[int], object]) -> list[Draft]:

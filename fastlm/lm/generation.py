@@ -158,8 +158,11 @@ class Generator:
         self.ends = sorted({i for i in _listed(ends) if 0 <= i < n_rows(model)})
         self.markers = {i: token.content for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.shown_stops = [self._unmarked(stop) + "\0" * (self._unmarked(stop) != stop) for stop in self.stops]
-        self.state = None if settings.seed is None else seeded_state(input_device(model), settings.seed)
         self.on_token: Callable[[str], None] | None = None
+        self.reseed(settings.seed)
+
+    def reseed(self, seed: int | None) -> None:
+        self.state = None if seed is None else seeded_state(input_device(self.model), seed)
 
     @contextmanager
     def working(self) -> Iterator[None]:

@@ -15,7 +15,7 @@ import zlib
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import IO, Any
 
 import chardet
@@ -36,6 +36,7 @@ class ReadOptions:
     bad_rows: str = "error"  # or "skip", which counts them
     by_line: bool = False
     split_marker: bool = True  # whether a typed <|endoftext|> ends a document
+    keep_line_ends: bool = field(default=False, repr=False)  # for copying a file; never for training
 
     def __post_init__(self) -> None:
         if self.bad_rows not in ("error", "skip"):
@@ -114,7 +115,7 @@ def read_chunks(path: str, options: ReadOptions, notes: Counter[str]) -> Iterato
             if encoding is None:
                 notes[BINARY] += 1
                 return
-            decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
+            decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), not options.keep_line_ends)
             while data:
                 text = decoder.decode(data)
                 yield text if offset else text.removeprefix("\ufeff")
@@ -155,13 +156,14 @@ def lines_of(chunks: Iterable[str], path: str) -> Iterator[str]:
     held: list[str] = []
     size, number = 0, 1
     for chunk in chunks:
-        *whole, rest = chunk.split("\n")
-        if size + len(whole[0] if whole else rest) > MAX_RECORD:
+        whole = io.StringIO(chunk, newline="").readlines()
+        rest = "" if chunk.endswith(("\n", "\r")) or not whole else whole.pop()
+        if size + len(whole[0].rstrip("\r\n") if whole else rest) > MAX_RECORD:
             raise too_long(f"{path}, line {number}")
         if whole:
             whole[0] = "".join([*held, whole[0]])
             held, size, number = [], 0, number + len(whole)
-            yield from (line + "\n" for line in whole)
+            yield from whole
         held.append(rest)
         size += len(rest)
     if size:

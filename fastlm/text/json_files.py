@@ -8,6 +8,7 @@ __all__ = ['MAX_NESTING', 'KeyPath', 'json_lines', 'json_records']
 # %% ../../nbs/text/07_json_files.ipynb #7aa745c5
 import json
 import re
+import secrets
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -23,7 +24,7 @@ from .shapes import CHAT_KEYS, Number, fold, refuse_export
 
 # %% ../../nbs/text/07_json_files.ipynb #fbd2f023
 MAX_NESTING = 200
-_LINE = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None, strict=False)
+_LINE = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=float, strict=False)
 
 
 def _too_deep(place: str) -> InputError:
@@ -55,6 +56,7 @@ def json_lines(path: str, options: ReadOptions, notes: Counter[str]) -> Iterator
 # %% ../../nbs/text/07_json_files.ipynb #56e3a194
 _IJSON = ijson.get_backend("python")
 _NAN = re.compile(r'(?<=[^\\\s:,\[{]":)\s*(NaN|-?Infinity)')  # after the quote that closes a key, so in no string
+_CONSTANT = secrets.token_hex(8)
 _OPENS, _CLOSES = ("start_map", "start_array"), ("end_map", "end_array")
 
 
@@ -102,7 +104,7 @@ class _Events:
                 if self.record_size > MAX_RECORD:
                     raise too_long(self.place)
                 started = started or not portion.isspace()
-                parser.send(_NAN.sub("null", portion).encode())
+                parser.send(_NAN.sub(rf'"{_CONSTANT}\1"', portion).encode())
                 yield from events
                 events.clear()
                 self.line += portion.endswith("\n")
@@ -123,6 +125,8 @@ class _Events:
                 path = path[:-1]
             elif event == "map_key":
                 path = *path[:-1], str(value)
+            elif event == "string" and str(value).startswith(_CONSTANT):
+                event, value = "constant", float(str(value).removeprefix(_CONSTANT))
             yield path, event, Number(value) if event == "number" else value
             if event in _OPENS:
                 path = *path, None if event == "start_array" else ""

@@ -104,7 +104,9 @@ COLUMN_KEYWORDS = "user_col", "assistant_col", "system_col", "text_col"
 
 def with_header_hint(options: ReadOptions, user_col: str | Sequence[str] | None) -> ReadOptions:
     "A column that was named tells a header, or a list, as `text_col` does."
-    return replace(options, text_col=options.text_col or next(iter(column_list(user_col)), None))
+    if options.text_col is not None or not user_col:
+        return options
+    return replace(options, text_col=user_col if isinstance(user_col, str | int) else user_col[0])
 
 
 def reading_of(options: Options) -> ReadOptions:

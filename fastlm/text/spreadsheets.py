@@ -131,7 +131,7 @@ def _head(lines: Iterator[str]) -> list[str]:
 def _samples(head: list[str], path: str, options: ReadOptions) -> list[_Sample]:
     is_tsv = file_kind(path)[0] == "tsv"
     delimiters = "\t,;" if is_tsv else ",;\t|"
-    if head and (declared := re.fullmatch(r'"?sep=(.)"?\n', head[0], re.IGNORECASE)):  # Excel's first line
+    if head and (declared := re.fullmatch(r'"?sep=(.)"?\s+', head[0], re.IGNORECASE)):  # Excel's first line
         delimiters, head[0] = declared[1], "\n"
     samples = []
     for delimiter in options.delimiter or delimiters:
@@ -154,7 +154,7 @@ def table_records(path: str, options: ReadOptions, notes: Counter[str]) -> Itera
     head, unquote = _head(lines), f"pass {option('quoted', False)}, "
     samples = _samples(head, path, options)
     if not samples:
-        if "".join(head).strip(',;\t| \n"'):
+        if "".join(head).strip(',;\t| \r\n"'):
             options.bad_row(f"{path}, line 1", "its quotes do not pair up", notes, unquote)
         return
     sample, at = _find_header(samples, path, options, notes)
