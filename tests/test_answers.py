@@ -8,13 +8,14 @@ import pydantic
 import pytest
 import torch
 from fastai.text.all import SaveModelCallback
-from helpers import LINES, TEXT, config, learner, same, weights
+from helpers import LINES, TEXT, Fail, config, learner, same, weights
 from transformers import MptConfig
 
 from fastlm import (
     CausalLM,
     CausalLMDataLoaders,
     Graded,
+    SampleCallback,
     exact_match,
     load_lm,
     same_json,
@@ -282,3 +283,17 @@ def test_no_part_of_a_prompt_is_dropped_in_silence(tok, capsys):
     assert "1 answer(s) outgrew the context" in capsys.readouterr().err
     with pytest.raises(ValueError, match="12,000,000 characters"):
         lm.answer(["word " * 2_400_000])
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"metrics": Graded(exact_match, choices="yes")}, "a list of texts"),
+        ({"metrics": Graded(same_json, schema={"type": "thing"})}, "schema"),
+        ({"metrics": Graded(exact_match, max_tokens=5)}, "max_tokens"),
+        ({"cbs": SampleCallback("a", temprature=0)}, "temprature"),
+    ],
+)
+def test_options_for_answering_are_tried_before_the_first_step(tok, options, message):
+    with pytest.raises(ValueError, match=message):
+        classifier(tok, **options).fit(1, cbs=Fail(0))

@@ -1,15 +1,19 @@
 import io
 import json
 import os
+import shutil
+import signal
 from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 from helpers import LINES, TEXT, learner, python, write
 
 import fastlm
 from fastlm.cli.main import main
 from fastlm.runtime.messages import printable
+from fastlm.train.step import Step
 
 
 @pytest.fixture
@@ -127,3 +131,70 @@ def test_the_best_weights_the_history_and_an_export(cli, monkeypatch):
     assert cli("export out --gguf out.gguf")[:2] == (0, "out.gguf\n")
     monkeypatch.setattr("sys.stdin", io.StringIO("the owl\n"))
     assert cli("generate out --max-new-tokens 0")[1] == "the owl\n"
+
+
+STOPPERS = """
+import os, signal
+calls = []
+
+def raises(answer, reference):
+    raise KeyError("oops")
+
+def turns_into_text(answer, reference):
+    calls.append(answer)
+    return len(calls) % 2 if len(calls) < 20 else "high"
+
+def terminates(answer, reference):
+    os.kill(os.getpid(), signal.SIGTERM)
+
+def batched(completions, **kwargs):
+    return [0]
+"""
+TRAIN_QA = "train qa.csv --model base --out out --steps 3 --bs 2 --chat-template none"
+
+
+@pytest.fixture
+def questions(cli):
+    write({"qa.csv": "question,answer\n" + "".join(f"{line[:8]},cat\n" for line in LINES[:20]), "g.py": STOPPERS}, ".")
+
+
+@pytest.mark.parametrize(
+    "flags, status",
+    [
+        ("--grader g.py:raises --max-new-tokens 2", 1),
+        ("--grader g.py:raises --max-new-tokens 2 --checkpoint-every 50", 1),
+        ("--reward g.py:turns_into_text --max-new-tokens 2", 1),
+        ("--grader g.py:terminates --max-new-tokens 2", 128 + signal.SIGTERM),
+    ],
+)
+def test_whatever_stops_a_run_its_weights_are_saved(cli, questions, flags, status):
+    result = cli(f"{TRAIN_QA} {flags}")
+    assert result[0] == status
+    assert f"The weights so far are in {Path('out-interrupted').resolve()}." in result[2].splitlines()[-1]
+    assert not torch.equal(*(fastlm.load_lm(name).model.lm_head.weight for name in ("base", "out-interrupted")))
+
+
+def test_a_validation_that_runs_out_of_memory_keeps_the_weights(cli, questions, monkeypatch):
+    monkeypatch.setattr(Step, "validate", lambda step: torch.empty(1 << 60, dtype=torch.uint8))
+    assert "The weights so far are in" in cli(TRAIN_QA)[2]
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        ("--reward g.py:batched", "def grader(answer, reference)"),
+        ("--grader g.py:batched", "def grader(answer, reference)"),
+        ("--group 4", "--group goes with --reward"),
+    ],
+)
+def test_what_can_be_checked_is_checked_before_the_first_step(cli, questions, flags, message):
+    assert message in cli(f"{TRAIN_QA} {flags}")[2]
+    assert not list(Path().glob("out*"))
+
+
+@pytest.mark.parametrize("flags, free", [("", 1_000), ("--checkpoint-every 1", 200_000)])
+def test_a_disk_with_no_room_is_found_before_the_first_step(cli, questions, monkeypatch, flags, free):
+    usage = shutil.disk_usage(".")._replace(free=free)
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
+    assert "MB free" in cli(f"{TRAIN_QA} {flags}")[2]
+    assert not list(Path().glob("out*"))

@@ -378,10 +378,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         mistake = isinstance(error, ValueError | OSError | ImportError | MemoryError | FloatingPointError)
         mistake |= "torch" in sys.modules and isinstance(error, sys.modules["torch"].OutOfMemoryError)
+        note = getattr(error, "fastlm_note", "")  # where a stopped run's weights are
         if not mistake or os.environ.get("FASTLM_DEBUG"):
+            if note:
+                say(f"fastlm: error: {note}", sys.stderr)
             raise
         message = re.sub(r"\AException occured in .*\n\t", "", str(error))  # what fastai puts before a callback's error
-        say(f"fastlm: error: {message}", sys.stderr)
+        say(f"fastlm: error: {message} {note}".rstrip(), sys.stderr)
         return 1
     finally:
         spelling.reset(in_python)

@@ -7,8 +7,10 @@ __all__ = ['train']
 
 # %% ../../nbs/cli/06_training.ipynb #7b69ac99
 import os
+import signal
 import sys
 import tempfile
+import traceback
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
@@ -16,6 +18,7 @@ from contextlib import contextmanager, redirect_stdout, suppress
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 from fastai.callback.core import Callback
@@ -30,11 +33,12 @@ from ..objectives.distill import Distill
 from ..objectives.grpo import GRPO
 from ..runtime.basics import Options, is_main_process
 from ..runtime.folder import check_destination, holds_model
-from ..runtime.messages import notice, say
+from ..runtime.messages import InputError, notice, say
 from ..runtime.writing import check_writable, unused_name
 from ..saving.card import spoken_names
 from ..saving.checkpoints import checkpoint_files
 from ..saving.opening import is_adapter_folder
+from ..saving.pretrained import check_adapter, saved_size
 from ..text.conversations import Columns, Entry, Unwanted, chat_of, pair_of
 from ..text.decoding import ReadOptions
 from ..text.files import Found, find_files, is_folder, one_file
@@ -88,22 +92,50 @@ def _check_out(args: Namespace) -> None:
         )
 
 # %% ../../nbs/cli/06_training.ipynb #8d4b41a1
+def _check_saving(learn: CausalLMLearner, args: Namespace) -> None:
+    "Refuse, before the first step, a model that could not be saved after the last."
+    if args.adapter_only:
+        check_adapter(learn.lm.model)
+    check_writable(args.out, saved_size(learn.lm.model, args.adapter_only, args.dtype))
+    if args.keep_best:
+        check_writable(learn.path, 2 * sum(p.nbytes for p in learn.model.parameters()))  # the old best, and the new
+
+
+def _rescue(learn: CausalLMLearner, args: Namespace) -> str:
+    "Save the weights so far where they cannot be taken for the finished model, and say where."
+    out = args.out.resolve()
+    name = f"{out.name}-interrupted"
+    for place in (out.with_name(name), out / "interrupted", Path(tempfile.gettempdir(), name)):
+        with suppress(OSError):
+            folder = learn.save_pretrained(unused_name(place), args.adapter_only)
+            return f"Stopped at step {learn.train_iter}. The weights so far are in {folder}."
+    return "The weights so far could not be saved: no folder has room for them."
+
+
+def _exit(number: int, _: object) -> NoReturn:
+    raise SystemExit(128 + number)
+
+
 @contextmanager
-def _keeping_weights(learn: CausalLMLearner, args: Namespace, wanted: bool) -> Iterator[None]:
-    "After Ctrl-C, save the weights so far where they cannot be taken for the finished model."
+def _keeping_weights(learn: CausalLMLearner, args: Namespace, has_checkpoints: bool) -> Iterator[None]:
+    "Whatever stops a run that has trained, save its weights."
+    on_terminate = signal.signal(signal.SIGTERM, _exit)
     try:
         yield
-    except KeyboardInterrupt:
-        if wanted and vars(learn).get("train_iter"):
-            out = args.out.resolve()
-            folder = unused_name(out.with_name(f"{out.name}-interrupted"))
-            try:
-                check_writable(folder)
-            except OSError:
-                folder = unused_name(out / "interrupted")
-            learn.save_pretrained(folder, args.adapter_only)
-            notice(f"Interrupted at step {learn.train_iter}. The weights so far are in {folder}.")
+    except BaseException as error:
+        is_signal = isinstance(error, KeyboardInterrupt | SystemExit)
+        # Shards are gathered by all processes together, and only these errors come to all of them.
+        can_save = not learn.sharded or isinstance(error, KeyboardInterrupt | InputError | FloatingPointError)
+        if vars(learn).get("train_iter") and can_save and not (is_signal and has_checkpoints):
+            traceback.clear_frames(error.__traceback__)  # they may hold the memory that ran out
+            where = _rescue(learn, args)
+            if is_signal:
+                notice(where)
+            else:
+                error.__dict__["fastlm_note"] = where
         raise
+    finally:
+        signal.signal(signal.SIGTERM, on_terminate)
 
 
 def _callbacks(args: Namespace, checkpoints: Path | None, monitor: str) -> list[Callback]:
@@ -165,17 +197,19 @@ def train(args: Namespace) -> None:
             "valid_every": args.valid_every,
             "cbs": [History(args.out), *_callbacks(args, checkpoints, monitor)],
         }
-        with _keeping_weights(learn, args, wanted=not checkpoints):
+        if not repeated:
+            _check_saving(learn, args)
+        with _keeping_weights(learn, args, bool(checkpoints)):
             if args.steps is not None:
                 learn.fit_steps(args.steps, **schedule)
             else:
                 learn.fit_one_cycle(args.epochs or 1, **schedule)
-    if repeated and learn.tokens_per_second:
-        _check_out(args)  # it trained, so the model there is another run's
-    if repeated:
-        notice(f"{args.out} holds a model already and was left as it is; --overwrite writes it again.")
-    else:
-        learn.save_pretrained(args.out, args.adapter_only, args.dtype)
+            if repeated and learn.tokens_per_second:
+                _check_out(args)  # it trained, so the model there is another run's
+            if repeated:
+                notice(f"{args.out} holds a model already and was left as it is; --overwrite writes it again.")
+            else:
+                learn.save_pretrained(args.out, args.adapter_only, args.dtype)
     if is_main_process() and checkpoints == args.out / "checkpoints":
         with suppress(FileExistsError), open(args.out / ".gitignore", "x") as file:
             file.write("checkpoints/\n")  # which git and the Hub's own upload go by

@@ -15,7 +15,7 @@ import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
 from ..data.loader import TokenLoader
-from ..grades.graders import Grader, exact_match
+from ..grades.graders import Grader, check_grader, exact_match
 from ..grades.grades import Grades, grades_of
 from .answers import Answerer, warn_if_cut
 from .decoder import Decoder
@@ -314,8 +314,7 @@ def graded(
     lm: CausalLM, examples: Sequence[Example], grader: Grader, options: Options, places: Sequence[str] = ()
 ) -> Grades:
     "The grades of `lm` on `examples`. `options` are `answer`'s."
-    if not callable(grader):
-        raise TypeError(f"A grader is a function of an answer and its reference, such as exact_match; not {grader!r}.")
+    check_grader(grader)
     answerer = answerer_of(lm, {"temperature": 0, "max_new_tokens": 256} | options)
     answers = list(answerer.answers([example.prompt for example in examples], places))
     return grades_of(examples, [answer.text for answer in answers], grader, sum(not answer.ended for answer in answers))

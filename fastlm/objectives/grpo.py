@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..data.layouts import IGNORE
-from ..grades.graders import Grader, score_of
+from ..grades.graders import Grader, check_grader, score_of
 from ..lm.causal_lm import CausalLM, answerer_of
 from ..lm.generation import Draft
 from ..lm.rows import Row, padded
@@ -63,8 +63,7 @@ class GRPO(WithFrozenModel):
 
     def __post_init__(self) -> None:
         check_counts(group=self.group, max_new_tokens=self.max_new_tokens)
-        if not callable(self.reward):
-            raise TypeError(f"reward is a function of an answer and its reference, not {self.reward!r}.")
+        check_grader(self.reward)
         if self.group < 2 or not self.temperature > 0 or not self.beta >= 0:
             raise InputError(
                 "GRPO compares sampled answers: group is at least 2, temperature above 0, and beta 0 or more."

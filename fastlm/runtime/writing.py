@@ -56,8 +56,8 @@ def write_errors(path: Path) -> Iterator[None]:
         ) from error
 
 
-def check_writable(folder: Path) -> None:
-    "Refuse a `folder` that cannot be made or written, without making it."
+def check_writable(folder: Path, n_bytes: int = 0) -> None:
+    "Refuse a `folder` that cannot be made or written, or has no room for `n_bytes`, without making it."
     nearest = next(path for path in [folder, *folder.absolute().parents] if path.exists())
     if not nearest.is_dir():
         raise NotADirectoryError(f"Cannot save in {folder}: {nearest} is a file. Name a folder.")
@@ -68,6 +68,12 @@ def check_writable(folder: Path) -> None:
         probe.unlink()
     except OSError as error:
         raise OSError(f"Cannot save in {folder}: {error.strerror}. Name another folder.") from None
+    free = shutil.disk_usage(nearest).free
+    if free < n_bytes:
+        raise OSError(
+            f"Cannot save in {folder}: that needs {n_bytes / 1e6:,.1f} MB, and the disk has {free / 1e6:,.1f} MB free. "
+            "Free some space, or name another folder."
+        )
 
 
 def unused_name(path: Path) -> Path:

@@ -17,7 +17,7 @@ from ..runtime.distributed import from_main, world_size
 from ..runtime.messages import check_counts, notice
 from ..runtime.stop_signal import StopSignal
 from ..runtime.writing import check_writable
-from ..saving.checkpoints import CheckpointFolder
+from ..saving.checkpoints import CheckpointFolder, checkpoint_files
 from ..saving.states import plain
 from fastlm.train.run_state import (
     check_same_run,
@@ -45,11 +45,18 @@ class CheckpointCallback(Callback):
         check_counts(every_steps=every_steps, keep=keep)
         self.folder, self.every_steps, self.keep, self.resume = Path(folder).expanduser(), every_steps, keep, resume
 
+    def room_needed(self, learn: Learner) -> int:
+        "The bytes that its checkpoints will add to the folder. The oldest goes only once a new one is whole."
+        size = 3 * sum(p.nbytes for p in learn.model.parameters() if p.requires_grad)  # with Adam's two moments
+        n_there = len(checkpoint_files(self.folder)) if self.resume else 0
+        n_to_write = learn.current_fit.total // self.every_steps + 1
+        return size * max(1, min(self.keep + 1 - n_there, n_to_write))
+
     def before_fit(self) -> None:
         learn, self._active = self.learn, False
         if learn.current_fit is None or learn.searching:
             return  # not real training
-        from_main(lambda: check_writable(self.folder))
+        from_main(lambda: check_writable(self.folder, self.room_needed(learn)))
         files, runs = CheckpointFolder(self.folder, self.keep), _FINISHED.setdefault(learn, {})
         if not self.resume and str(self.folder) not in runs:
             files.set_aside()

@@ -22,6 +22,7 @@ from .core import LearnerCore
 from .defaults import FASTAI_MOMS, SMALL_MODEL
 from .fit import Steps
 from .loop import Loop
+from .metrics import Graded
 from .optimizer import Rates
 from .stock import Callbacks, adapted
 
@@ -134,6 +135,9 @@ class FittingLearner(LearnerCore):
             self.dls.train.require_text()
             if not len(self.dls.valid):
                 Callbacks(self.cbs).check_monitors()
+            for metric in self.metrics:
+                if isinstance(metric, Graded):
+                    metric.check(self.lm)
             if reset_opt or not self.opt:
                 self.create_opt()
             if wd is not None or self.wd is not None:

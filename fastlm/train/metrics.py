@@ -21,8 +21,8 @@ from torch import Tensor
 
 from ..data.layouts import IGNORE
 from ..data.loader import TokenLoader
-from ..grades.graders import Grader, name_of
-from ..lm.causal_lm import graded
+from ..grades.graders import Grader, check_grader, name_of
+from ..lm.causal_lm import CausalLM, answerer_of, graded
 from ..lm.evaluation import perplexity_of
 from ..lm.examples import examples_in
 from ..runtime.devices import capabilities, own_random_state
@@ -88,10 +88,7 @@ class Graded(Metric):
 
     def __init__(self, grader: Grader, n: int = 200, **options: object) -> None:
         check_counts(n=n)
-        if not callable(grader):
-            raise TypeError(
-                f"Graded takes a function of an answer and its reference, such as exact_match; not {grader!r}."
-            )
+        check_grader(grader)
         self.grader, self.n, self.options = grader, n, {"seed": 0} | options
         if isinstance(options.get("choices"), Iterator):
             self.options["choices"] = list(cast(Iterator[str], options["choices"]))
@@ -100,6 +97,13 @@ class Graded(Metric):
     @property
     def name(self) -> str:
         return name_of(self.grader)
+
+    def check(self, lm: CausalLM) -> None:
+        "Try the options on one token, so that a mistake in them shows before the first step."
+        answerer = answerer_of(lm, self.options)
+        limits = [] if answerer.choices else [1]
+        with own_random_state(lm.model.device):
+            answerer.drafts([answerer.prompt_ids("?")], limits=limits)
 
     def reset(self) -> None:
         self._mean: float | None = None

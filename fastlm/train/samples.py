@@ -25,13 +25,20 @@ class SampleCallback(Callback):
         self.options = {"max_new_tokens": 50} | options | {"seed": options.get("seed") or 0}
         self.samples: list[tuple[int, list[str]]] = []
 
+    def _texts(self, **changes: object) -> list[str]:
+        options = self.options | changes
+        if self.dls.train.template:
+            return [f"{prompt}\n{self.lm.chat(prompt, **options)}" for prompt in self.prompts]
+        return self.lm.generate(self.prompts, **options)
+
+    def before_fit(self) -> None:
+        if self.current_fit:
+            self._texts(max_new_tokens=1)  # so that a mistake in the options shows before the first step
+
     def after_batch(self) -> None:
         if self.train_iter % self.every_steps or self.searching:
             return
-        if self.dls.train.template:
-            texts = [f"{prompt}\n{self.lm.chat(prompt, **self.options)}" for prompt in self.prompts]
-        else:
-            texts = self.lm.generate(self.prompts, **self.options)
+        texts = self._texts()
         self.samples.append((self.train_iter, texts))
         for text in texts if is_main_process() else []:
             say(f"[step {self.train_iter}] {text}")
