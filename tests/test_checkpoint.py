@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from fastai.learner import load_learner
 from fastai.text.all import Adam, Callback, CSVLogger, EarlyStoppingCallback, SaveModelCallback
 from helpers import LINES, Fail, learner, loaders, same, weights
 
-from fastlm import CausalLMDataLoaders, CheckpointCallback, train_tokenizer
+from fastlm import GRPO, CausalLMDataLoaders, CheckpointCallback, causal_lm_learner, train_tokenizer
 from fastlm.runtime.messages import FastlmWarning
 
 FITS = {
@@ -162,3 +163,73 @@ def test_validation_and_lr_find_are_not_runs(dls):
     learn = learner(dls, cbs=CheckpointCallback("run", 1))
     learn.validate(), learn.get_preds(), learn.lr_find(num_it=20, show_plot=False)
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize("first, second", [(1e-3, 2e-3), (1e-4, None), (1e-4, 2e-4)])
+def test_a_run_at_another_rate_is_refused(dls, first, second):
+    learner(dls).save_pretrained("base")
+    with pytest.raises(RuntimeError, match="crash"):
+        causal_lm_learner(dls, "base").fit_one_cycle(2, first, cbs=[CheckpointCallback("run", 1), Fail(1)])
+    with pytest.raises(ValueError, match="schedule of lr"):
+        causal_lm_learner(dls, "base").fit_one_cycle(2, second, cbs=CheckpointCallback("run", 1))
+
+
+def closure(length):
+    return lambda answer, reference: len(answer) % length
+
+
+def global_of_a_helper(length):
+    space = {"__name__": "script", "LIMITS": {"length": length}}
+    exec("def helper(text): return len(text) % LIMITS['length']", space)
+    exec("def reward(answer, reference): return [helper(text) for text in [answer]][0]", space)
+    return space["reward"]
+
+
+class Rewarder:
+    def __init__(self, given):
+        self.length, self.calls = given, []
+
+    def score(self, answer, reference):
+        self.calls.append(answer)
+        return len(answer) % self.length
+
+
+def fit_to(tok, reward):
+    dls = CausalLMDataLoaders.from_prompts(["a", "the"], tok, valid_pct=0, chat_template=False, seed=0)
+    learner(dls, objective=GRPO(reward, max_new_tokens=3)).fit(1, cbs=CheckpointCallback("run"))
+
+
+@pytest.mark.parametrize("make", [closure, global_of_a_helper, lambda length: Rewarder(length).score])
+def test_a_reward_that_reads_other_values_is_another_run(tok, make, capsys):
+    reward = make(2)
+    for same_reward in (reward, reward, make(2)):  # what a reward notes of its own calls does not count
+        fit_to(tok, same_reward)
+    assert capsys.readouterr().err.count("had already finished") == 2
+    with pytest.raises(ValueError, match=r"differs in objective\.reward\..*(length|LIMITS)"):
+        fit_to(tok, make(20))
+
+
+def test_a_resumed_run_replays_the_rows_that_it_began_with(dls, monkeypatch):
+    learner(dls).save_pretrained("base")
+
+    def fit(*cbs):
+        torch.manual_seed(0)
+        learn = causal_lm_learner(loaders(dls.tokenizer), "base", replay=True)
+        learn.fit_steps(4, 1e-2, cbs=list(cbs))
+        return weights(learn)
+
+    whole = fit()
+    with pytest.raises(RuntimeError, match="crash"):
+        fit(CheckpointCallback("run", 2), Fail(2))
+    monkeypatch.setattr("fastlm.objectives.replay._SEED", 5)  # as when sampling ran out of memory
+    assert same(fit(CheckpointCallback("run", 2)), whole)
+
+
+@pytest.mark.filterwarnings("ignore:load_learner")
+def test_an_export_does_not_replay_other_rows_in_place_of_its_texts(dls):
+    learner(dls).save_pretrained("base")
+    causal_lm_learner(dls, "base", replay=["the cat sat"]).export()
+    learn = load_learner("export.pkl")
+    learn.dls = dls
+    with pytest.raises(ValueError, match="replay=texts"):
+        learn.fit(1)

@@ -3,11 +3,13 @@
 import json
 import pickletools
 import shutil
+import sys
 import zipfile
 from pathlib import Path
 
 import fastai.text.all
 import pytest
+import released_runs
 import transformers
 from helpers import Fail, learner, loaders, texts
 
@@ -179,16 +181,37 @@ def test_public_names_load_and_shadow_none_of_fastais():
 LATER = FIXTURES.with_name("format-2")
 
 
-@pytest.mark.parametrize("method", ["fit_one_cycle", "fine_tune", "fit"])
-def test_a_checkpoint_ends_with_the_default_rates_that_it_began_with(method):
-    def fit(*cbs, **options):
-        learn = causal_lm_learner(fixture_learner().dls, FIXTURES / "gpt2", **options)
-        getattr(learn, method)(2, cbs=list(cbs))
-        return learn.validate()[0]
+RUNS = [(path.parent.name, path.name) for path in sorted(FIXTURES.parent.glob("format-?-runs/*")) if path.is_dir()]
 
-    with pytest.raises(RuntimeError, match="crash"):
-        fit(CheckpointCallback("run", 1), Fail(1), lr=1e-4)
-    assert fit(CheckpointCallback("run", 1)) == pytest.approx(fit(lr=1e-4), abs=1e-6) != fit()
+
+def stored_run(folder, name):
+    "What the release's unbroken run gave. Its checkpoint is copied to `run`."
+    released_runs.copy_models()
+    shutil.copytree(FIXTURES.with_name(folder) / name, "run", ignore=shutil.ignore_patterns("model"))
+    return json.loads((FIXTURES.with_name(folder) / "expected.json").read_text())[name]
+
+
+@pytest.mark.parametrize("folder, name", RUNS)
+def test_a_released_run_ends_as_it_would_have(folder, name, capsys):
+    if name == "grpo" and sys.version_info[:2] != (3, 11):
+        pytest.skip("a reward is known by its bytecode, which was Python 3.11's")
+    expected = stored_run(folder, name)
+    with pytest.raises(RuntimeError, match="crash"):  # so the end is reached from a checkpoint of today's format
+        released_runs.fit(name, released_runs.learner(name), CheckpointCallback("run", 1), Fail(1))
+    said = capsys.readouterr().err
+    assert "at step 3 of" in said
+    if folder != "format-3-runs" and name != "typed_rate":
+        assert "An earlier fastlm began this run, so it goes on with its rate of" in said
+    learn = released_runs.learner(name)
+    released_runs.fit(name, learn, CheckpointCallback("run", 1))
+    assert learn.validate()[0] == pytest.approx(expected["loss"], abs=2e-5)
+
+
+@pytest.mark.parametrize("folder", ["format-1-runs", "format-3-runs"])
+def test_a_released_run_is_refused_at_twice_its_rate(folder):
+    stored_run(folder, "typed_rate")
+    with pytest.raises(ValueError, match="schedule of lr"):
+        released_runs.learner("typed_rate").fit_steps(6, 2e-2, cbs=CheckpointCallback("run"))
 
 
 @pytest.mark.filterwarnings("ignore:load_learner")

@@ -48,33 +48,41 @@ def _rows_per_step(stage: Stage) -> int:
 class Replay(WithFrozenModel):
     "KL(start ‖ model) on what the starting model wrote, or on the rows of `source`."
 
+    samples = True  # its rows from the starting model
+
     def __init__(self, source: TextSource | None = None) -> None:
         self._source = list(source) if isinstance(source, Iterator) else source
-        self._rows: list[Row] = []
+        self.rows: list[Row] = []
+        self.samples = source is None
 
     def __getstate__(self) -> Options:
-        return super().__getstate__() | {"_rows": [], "_source": None}  # an export holds no text
+        return super().__getstate__() | {"rows": [], "_source": None}  # an export holds no text
 
     @property
     def identity(self) -> str:
         "What a resumed run has to have too."
-        return "its own rows" if self._source is None else f"rows {zlib.crc32(repr(self._rows[:8]).encode()):08x}"
+        return "its own rows" if self._source is None else f"rows {zlib.crc32(repr(self.rows[:8]).encode()):08x}"
 
     def prepare(self, stage: Stage) -> None:
+        if self._source is None and not self.samples:
+            raise InputError(
+                "This learner replays texts, and an export holds none. Make a learner that has them again: "
+                "causal_lm_learner(dls, learn.lm, replay=texts)."
+            )
         if self._frozen is None:
             self._hold(stage.frozen_start("Replay"), stage)
         assert self._frozen is not None and stage.start is not None
         n_rows = min(stage.n_steps * _rows_per_step(stage), _MOST_ROWS)
         if self._source is not None:
-            self._rows = _rows_of(self._source, stage)
+            self.rows = _rows_of(self._source, stage)
             return
         length = min(_ANSWER_LENGTH if stage.start.template else _TEXT_LENGTH, stage.layout.seq_len)
         with self._frozen.switch(), stage.autocast():
-            self._rows = [own.row for own in own_rows(self._frozen.lm, stage.start.template, n_rows, length, _SEED)]
+            self.rows = [own.row for own in own_rows(self._frozen.lm, stage.start.template, n_rows, length, _SEED)]
 
     def make_rows(self, rows: Rows, stage: Stage) -> Rows:
         n = _rows_per_step(stage)
-        chosen = [self._rows[i % len(self._rows)] for i in range(stage.step * n, (stage.step + 1) * n)]
+        chosen = [self.rows[i % len(self.rows)] for i in range(stage.step * n, (stage.step + 1) * n)]
         mine = chosen[rank() :: world_size()]
         x, y = padded(mine or [Row([0], [IGNORE])])
         return Rows(send(x, rows.x.device), send(y, rows.x.device))

@@ -29,7 +29,7 @@ from ..runtime.writing import replacing, write_errors
 from .tensors import write_in_groups
 
 # %% ../../nbs/saving/02_states.ipynb #1ce73774
-STATE_FORMAT = 3
+STATE_FORMAT = 4
 
 
 class DamagedState(ValueError):
@@ -104,7 +104,8 @@ def read_state(path: Path) -> Options:
     check_format(version, path)
     if not whole:
         raise DamagedState(f"{path} is damaged (its checksum is wrong)")
-    return _unflatten(json.loads(metadata["structure"]), tensors)
+    # A run that an earlier release began keeps that release's defaults, also in the checkpoints that it writes later.
+    return {"began_in_format": version} | _unflatten(json.loads(metadata["structure"]), tensors)
 
 # %% ../../nbs/saving/02_states.ipynb #49d53440
 def mapped(value: Any, change: Callable[[Any], object], is_leaf: Callable[[object], bool]) -> Any:

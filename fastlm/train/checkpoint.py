@@ -18,7 +18,7 @@ from ..runtime.messages import check_counts, notice
 from ..runtime.stop_signal import StopSignal
 from ..runtime.writing import check_writable
 from ..saving.checkpoints import CheckpointFolder, checkpoint_files
-from ..saving.states import plain
+from ..saving.states import STATE_FORMAT, plain
 from fastlm.train.run_state import (
     check_same_run,
     fit_identity,
@@ -64,6 +64,7 @@ class CheckpointCallback(Callback):
         self._rows: list[list[object]] = []
         self._validated = False
         state = files.newest(learn.dls.device if learn.sharded else None) if self.resume else None
+        self._began_in = state["began_in_format"] if state else STATE_FORMAT
         if state and len(self._record) < len(state["fits"]):  # otherwise a further fit, after all that were saved
             self._resume(state, upgraded_fit(state["fits"][len(self._record)]))
         else:
@@ -90,7 +91,8 @@ class CheckpointCallback(Callback):
         learn = self.learn
         fit = fit_record(learn, self._schedule, self._rows, learn.epoch + self._validated, finished)
         if finished or not learn.current_fit.health.bad_losses:
-            CheckpointFolder(self.folder, self.keep).add(run_state(learn, [*self._record, fit], generators))
+            state = run_state(learn, [*self._record, fit], generators) | {"began_in_format": self._began_in}
+            CheckpointFolder(self.folder, self.keep).add(state)
         return fit
 
     def _save_if_signalled(self) -> None:

@@ -22,7 +22,7 @@ from ..models.loading import unwrapped
 from ..models.lora import has_adapters
 from ..models.source import source_of
 from ..models.vocabulary import known_template
-from ..objectives.objective import described
+from ..objectives.identity import described
 from ..review.curves import Curves
 from ..runtime.distributed import world_size
 from .metrics import TokenMetric, scored_only

@@ -18,10 +18,11 @@ from fastai.callback.tracker import TrackerCallback
 from fastai.learner import Learner
 from fastcore.foundation import L
 
+from ..lm.rows import Row
 from ..models.layers import layer_groups
 from ..models.lora import adapter_settings
 from ..objectives.distill import Distill
-from ..objectives.objective import described
+from ..objectives.identity import described, inputs_of
 from ..runtime.basics import Options
 from ..runtime.devices import random_state, set_random_state
 from ..runtime.distributed import gathered, rank, split_like, summed
@@ -30,6 +31,7 @@ from ..saving.card import Provenance
 from ..saving.checkpoints import describe_model
 from ..saving.states import plain
 from ..tokens.packs import REVISION
+from .defaults import default_settings
 from .records import note_training
 from fastlm.train.state import (
     differences,
@@ -80,8 +82,12 @@ def _optimizer(learn: Learner) -> Options:
     }
 
 
+def _inputs(learn: Learner) -> dict[str, str]:
+    return inputs_of(learn.objective, "objective") | inputs_of(learn.loss_func, "loss_func")
+
+
 def _losses(learn: Learner) -> Options:
-    return {
+    return _inputs(learn) | {
         "objective": described(learn.objective),
         "teacher's weights": learn.objective.teacher_digest if isinstance(learn.objective, Distill) else None,
         "loss_func": described(learn.loss_func),
@@ -162,6 +168,9 @@ def fit_record(learn: Learner, schedule: Options, rows: list[list[object]], epoc
         for name, cb in trackers_of(learn).items()
     }
     place = {"step": fit.done, "epoch": epoch, "order": [train.order_seed, train.passes], "grouping": fit.grouping}
+    # What the fit itself changes, such as a reward's count of its calls, is its state and not its identity.
+    inputs = _inputs(learn)
+    schedule = {name: value for name, value in schedule.items() if inputs.get(name, value) == value}
     return plain(
         place | {"schedule": schedule, "finished": finished, "history": _history(learn, rows), "trackers": trackers}
     )
@@ -177,6 +186,9 @@ def run_state(learn: Learner, fits: list[Options], generators: Options | None = 
         "optimizer": learn.opt.state_dict(),
         "facts": learn.lm.provenance.to_dict(),
         "objective": objective_state(learn),
+        "replay": learn._replay.rows
+        if learn._replay and learn._replay.samples
+        else None,  # sampling them again could give others
         "scaler": learn.scaler.state_dict() if learn.scaler else None,
         "generators": gathered(generators or generator_states(learn.dls.device)),
     }
@@ -188,7 +200,8 @@ def check_same_run(learn: Learner, state: Options, saved: Options, folder: Path)
 
     match_added_tokens(learn, state["weights"])
     if not schedule_matches():
-        return_to_earlier_defaults(learn, state, schedule_matches)
+        default_lr = default_settings(learn.lm, learn.dls.train.dataset)["lr"]
+        return_to_earlier_defaults(learn, state["began_in_format"], default_lr, schedule_matches)
     found = (
         differences(state["identity"], _identity(learn))
         or shape_differences(state["weights"], _weights(learn))
@@ -212,6 +225,8 @@ def restore(learn: Learner, state: Options, saved: Options, with_optimizer: bool
     learn.lm.provenance = Provenance.from_dict(state["facts"])
     note_training(learn)
     load_objective_state(learn, state.get("objective", {}))
+    if learn._replay and state.get("replay"):
+        learn._replay.rows = [Row(*row) for row in state["replay"]]
     train.order_seed, train.passes = saved["order"]
     fit.done, fit.grouping = saved["step"], saved["grouping"]
     fit.health.applied += 1  # in the run that saved
