@@ -1342,6 +1342,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'fastlm/runtime/writing.py'),
                                         'fastlm.runtime.writing.locked': ('runtime/writing.html#locked', 'fastlm/runtime/writing.py'),
                                         'fastlm.runtime.writing.replacing': ('runtime/writing.html#replacing', 'fastlm/runtime/writing.py'),
+                                        'fastlm.runtime.writing.set_aside_unless_ours': ( 'runtime/writing.html#set_aside_unless_ours',
+                                                                                          'fastlm/runtime/writing.py'),
                                         'fastlm.runtime.writing.settle': ('runtime/writing.html#settle', 'fastlm/runtime/writing.py'),
                                         'fastlm.runtime.writing.unused_name': ( 'runtime/writing.html#unused_name',
                                                                                 'fastlm/runtime/writing.py'),

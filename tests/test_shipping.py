@@ -305,3 +305,13 @@ def test_weights_offloaded_to_disk(dls):
     lm = load_lm(learn.save_pretrained("out"), device_map=places, offload_folder="offload")
     assert lm.generate("the", 5, 0) == learn.generate("the", 5, 0)
     assert lm.evaluate(TEXT).loss == pytest.approx(learn.evaluate(TEXT).loss, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["model.gguf", "review.html"])
+def test_someone_elses_file_is_kept_and_our_own_is_replaced(dls, name):
+    learn = learner(dls)
+    save = learn.save_gguf if name == "model.gguf" else learn.review().save
+    Path(name).write_text("mine")
+    save(name)
+    save(name)
+    assert [path.read_text() for path in Path().glob("*-earlier*")] == ["mine"]

@@ -20,7 +20,7 @@ from .curves import Curves
 from ..runtime.basics import Fields, Options
 from ..runtime.display import Table, as_html
 from ..runtime.messages import printable
-from ..runtime.writing import replacing, write_errors
+from ..runtime.writing import replacing, set_aside_unless_ours, write_errors
 from ..saving.card import Figures
 
 # %% ../../nbs/review/06_page.ipynb #04461180
@@ -167,6 +167,7 @@ class Review(Fields):
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as draft:
                 draft.write_text(f"{_HEAD}<h2>Review</h2>{self._repr_html_()}</html>\n", encoding="utf-8")
+                set_aside_unless_ours(path, b"<title>fastlm review</title>")
         return path
 
 

@@ -32,7 +32,7 @@ from ..models.lora import merged_weights, stays_tied
 from ..models.vocabulary import Model, stop_ids
 from ..runtime.distributed import is_sharded, rank
 from ..runtime.messages import InputError, notice, option, printable
-from ..runtime.writing import replacing, unused_name, write_errors
+from ..runtime.writing import replacing, set_aside_unless_ours, unused_name, write_errors
 from .card import Provenance
 from .gguf_architectures import ARCHITECTURES, Architecture
 from .gguf_tokenizer import ollama_template, tokenizer_metadata
@@ -148,7 +148,7 @@ def _extras(model: Model, tokenizer: Tokenizer, provenance: Provenance) -> dict[
         "stop_ids": stop_ids(model),
     }
     settings["tokenizer"] = special | {"chat_template": tokenizer.chat_template and template_of(tokenizer).text}
-    return {TOKENIZER_KEY: tokenizer.backend_tokenizer.to_str(), SETTINGS_KEY: json.dumps(settings, default=str)}
+    return {SETTINGS_KEY: json.dumps(settings, default=str), TOKENIZER_KEY: tokenizer.backend_tokenizer.to_str()}
 
 
 def _requantize(source: Path, target: Path, dtype: str) -> None:
@@ -190,5 +190,6 @@ def save_as_gguf(
             else:
                 _write(draft.with_suffix(".f16"), model, architecture, n_ids, "f16", extras)
                 _requantize(draft.with_suffix(".f16"), draft, dtype)
+            set_aside_unless_ours(path, SETTINGS_KEY.encode())
         modelfile = _write_modelfile(path, template, markers, cast(int, architecture.metadata["context_length"]))
     notice(f"For Ollama: ollama create {path.stem} -f {modelfile}")
