@@ -33,7 +33,6 @@ from .models.vocabulary import Model
 from .runtime.basics import Options
 from .runtime.messages import notice
 from .text.decoding import ReadOptions
-from .text.files import one_file
 from .text.reader import RECORD_READERS, kind_of
 from .text.shapes import fold
 from .text.spreadsheets import table_records
@@ -298,7 +297,7 @@ HF_BaseModelCallback = BaseModelCallback
 def _rows(data: Iterable[object] | str | Path, text_attr: str) -> list[object]:
     if not isinstance(data, str | Path):
         return list(data)
-    (path,), options = one_file(data).files, ReadOptions(text_col=text_attr)
+    path, options = str(Path(data).expanduser()), ReadOptions(text_col=text_attr)
     reader = RECORD_READERS.get(kind_of(path, options), table_records)
     rows = [row for _, row in reader(path, options, Counter()) if isinstance(row, dict)]
     for row in rows:  # fastai's ColSplitter would take the text "False" for true

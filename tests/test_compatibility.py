@@ -137,8 +137,10 @@ KEPT_PATHS = {
     "train.records.CardRecord",
     "train.records.StepRecorder",
     "lm.start.Start",
+    "text.sources.DataSpec",
+    "saving.task.Task",
 }
-KEPT_PATHS -= {"kernels.dropout.dropout", "kernels.gelu.Gelu"}
+KEPT_PATHS -= {"text.decoding.ReadOptions", "kernels.dropout.dropout", "kernels.gelu.Gelu"}
 
 
 def exported_paths():

@@ -164,7 +164,12 @@ def test_a_name_taken_as_text_is_warned_of(tok, dls):
         ("./corpsu", train_tokenizer),
         ("corpus/my notes.txt", lambda name: CausalLMDataLoaders.from_texts([name], tok)),
     ]:
-        with pytest.warns(FastlmWarning, match=f"{name}.*looks like a path"):
+        is_in_a_list = " " in name  # there every str is a text
+        with (
+            pytest.warns(FastlmWarning, match=f"{name}.*looks like a path")
+            if is_in_a_list
+            else pytest.raises(FileNotFoundError, match=name)
+        ):
             attempt(name)
 
 

@@ -1,7 +1,9 @@
 import functools
+import inspect
 import json
 import tracemalloc
 from collections import Counter
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -13,7 +15,7 @@ from helpers import EOT, LINES, TEXT, learner, loaders, texts, tokens, write
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastlm import CausalLMBlock, CausalLMDataLoaders, ParentSplitter, train_tokenizer
+from fastlm import CausalLMBlock, CausalLMDataLoaders, ParentSplitter, causal_lm_learner, train_tokenizer
 from fastlm.data.layouts import shuffled
 from fastlm.runtime.messages import FastlmWarning
 
@@ -193,8 +195,29 @@ def test_bad_keywords(tok, options, error):
 
 
 def test_a_bare_text_is_not_a_list_of_characters(tok):
-    with pytest.raises(TypeError, match="in a list"):
-        CausalLMDataLoaders.from_texts(TEXT, tok)
+    assert texts(CausalLMDataLoaders.from_texts(TEXT, tok, valid_pct=0).train) == [TEXT]
+
+
+def test_every_verb_takes_a_path_as_a_str_or_a_path(tok):
+    rows = "".join(f"{line[:9]},cat\n" for line in LINES[:20])
+    write({"train.csv": f"q,a\n{rows}", "test.csv": "q,a\nthe,cat\nowl,dog\n", "corpus.txt": TEXT}, ".")
+    dls = CausalLMDataLoaders.from_chats("train.csv", tok, user_col="q", assistant_col="a")
+    learner(dls).save_pretrained("base")
+    learn = causal_lm_learner(dls, "base", replay="corpus.txt")
+    learn.fit_steps(1)
+    for source in ("test.csv", Path("test.csv")):
+        assert len(learn.grade(source, choices=["cat", "dog"]).table) == 2
+        assert learn.review(source).after.loss == pytest.approx(learn.evaluate(source).loss)
+    for verb in (learn.grade, learn.review, learn.evaluate, train_tokenizer):
+        with pytest.raises(FileNotFoundError, match="tset.csv"):
+            verb("tset.csv")
+
+
+@pytest.mark.parametrize("name", ["folder", "file", "df", "texts", "chats", "preferences", "prompts"])
+def test_a_constructor_shows_every_keyword(name):
+    parameters = inspect.signature(getattr(CausalLMDataLoaders, f"from_{name}")).parameters
+    assert {"bs", "seq_len", "encoding", "cache_dir", "num_workers", "valid_pct"} <= parameters.keys()
+    assert not any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
 
 
 def test_the_report(tok, dls):

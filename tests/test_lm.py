@@ -145,7 +145,6 @@ def test_evaluate_on_documents_equals_validation(tok):
         assert [result.loss, result.accuracy, result.perplexity] == pytest.approx(list(learn.validate()), rel=1e-5)
     assert learn.lm.evaluate(f"a{EOT}b{EOT}").n_tokens == 3
     for source, options, message in [
-        (".", {}, "Path"),
         ("a", {}, "at least 2"),
         (TEXT, {"stride": 99}, "skip"),
         (TEXT, {"seq_len": 99}, "99.*64"),

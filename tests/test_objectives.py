@@ -19,7 +19,6 @@ from fastlm import (
     GRPO,
     CausalLM,
     CausalLMDataLoaders,
-    CausalLMLearner,
     CheckpointCallback,
     Distill,
     Objective,
@@ -116,27 +115,6 @@ def test_an_objective_of_tokens_and_one_that_reads_the_reference(tok, dls):
 def test_an_objective_that_returns_something_else_is_told_so(dls, losses, message):
     with pytest.raises(ValueError, match=message):
         learner(dls, objective=type("Odd", (Objective,), {"losses": lambda *_: losses})()).fit(1)
-
-
-def test_an_objective_written_for_the_release_still_trains(dls):
-    from fastlm.train.objectives import NextToken
-
-    class Doubled(NextToken):
-        def loss(self, learn, prediction, expected):
-            return 2 * super().loss(learn, prediction, 2 * expected)
-
-    learn, seen = (
-        CausalLMLearner(dls, CausalLM(config(), dls.tokenizer), objective=Doubled(), accum_steps=99),
-        Gradients(),
-    )
-    model = copy.deepcopy(learn.lm.model)
-    learn.fit(1, cbs=[seen, Callback(after_loss=lambda cb: cb.figures["accuracy"].item())])
-    assert_same_gradients(seen.kept[0], model, 2 * plain_loss(model, dls.train)[0])
-    loss, _, perplexity = learn.validate()
-    assert loss == pytest.approx(2 * math.log(perplexity), rel=1e-4)
-    assert learn.lm.generator(3, 0, None, None, 0, None, {}).continuations(["the"], 1, 1) == [
-        learn.generate("the", 3, 0)[3:]
-    ]
 
 
 @pytest.mark.parametrize("options", [{"lora": 2}, {}])

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from fastlm import CausalLMDataLoaders, cache_size, clear_cache, train_tokenizer
 from fastlm.runtime.messages import FastlmWarning
+from fastlm.text.sources import DataSpec
 from fastlm.tokens import building
 from fastlm.tokens.encoder import Encoder
 from fastlm.tokens.packs import PackWriter
@@ -130,7 +131,7 @@ def test_the_stream_is_each_kept_document_and_one_eos(tok, monkeypatch, docs, ma
     monkeypatch.setattr(building, "_BATCH", 100)
     docs = ["a", *docs]
     kept = [ids for ids in map(tok.encode, docs) if 0 < len(ids) <= max_len]
-    stream = Store(tok, max_len=max_len).stream(docs, "test")
+    stream = Store(tok, DataSpec(max_len=max_len)).stream(docs, "test")
     assert stream.read(0, 9999).tolist() == [i for ids in kept for i in [*ids, 0]]
     assert sum(stream.origin.notes.values()) == len(docs) - len(kept)
 

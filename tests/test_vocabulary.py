@@ -98,8 +98,7 @@ def test_trained_tokenizers_round_trip_and_reload():
     assert len(tok.encode(odd)) == len(odd)
     with pytest.raises(ValueError, match="100.*257"):
         train_tokenizer([TEXT], 100)
-    with pytest.raises(ValueError, match="Path"):
-        train_tokenizer("corpus")
+    assert train_tokenizer("corpus").get_vocab() == train_tokenizer(Path("corpus")).get_vocab()
     with pytest.raises(ValueError, match=r"b\.txt.*offset"):
         train_tokenizer(write({"b.txt": b"caf\xe9 au lait"}))
 

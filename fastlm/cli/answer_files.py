@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Row', 'is_formula', 'AnswerLines', 'Questions', 'answer_file']
 
-# %% ../../nbs/cli/03_answer_files.ipynb #e476ece2
+# %% ../../nbs/cli/03_answer_files.ipynb #07d7c16e
 import csv
 import hashlib
 import io
@@ -28,12 +28,12 @@ from ..runtime.display import progress
 from ..runtime.messages import InputError, notice, option
 from ..text.conversations import Columns, Entry, column_list, prompt_of
 from ..text.decoding import ReadOptions
-from ..text.files import one_file
+from ..text.files import is_folder
 from ..text.messages import Conversation, text_of
 from ..text.reader import RECORD_READERS, kind_of
 from ..text.records import Record, Repeated, choose_column
 from ..text.shapes import QUESTION_KEYS, TURN_KEYS, BadRecord, Number, fold
-from ..text.sources import as_in_training, first_records, reading_of
+from ..text.sources import DataSpec, first_records, open_source
 from ..tokens.prompts import Example
 from ..tokens.store import announce
 from ..tokens.stream import Origin
@@ -94,23 +94,18 @@ class AnswerLines:
 class Questions:
     "The records of the file at `path`, each with its prompt, or None if it is blank."
 
-    def __init__(self, path: Path, options: Options, remembered: Options) -> None:
-        self.found = one_file(path)
-        if kind_of(self.found.files[0], reading_of(options)) not in RECORD_READERS:
-            raise InputError(f"{path} is no table. Questions are read from CSV, JSON, JSON Lines and Parquet.")
-        (self.path,) = self.found.files
-        if options.keys() >= {"text_col", "user_col"}:
+    def __init__(self, path: Path, spec: DataSpec, trained: DataSpec) -> None:
+        if spec.text_col is not None and spec.user_col is not None:
             raise InputError(f"{option('text_col')} and {option('user_col')} both name the question. Pass one.")
-        if "text_col" in options:
-            options["user_col"] = options.pop("text_col")
-        trained = {key: remembered.get(key) for key in ("user_col", "system_col")}
-        options, _ = as_in_training(self.found, options, trained)
-        self.reading = reading_of(options)
-        rows = [row for row in first_records(self.found, self.reading)[0] if isinstance(row, Mapping)]
+        if is_folder(path) or kind_of(str(path), spec) not in RECORD_READERS:
+            raise InputError(f"{path} is no table. Questions are read from CSV, JSON, JSON Lines and Parquet.")
+        questions_only = DataSpec(user_col=trained.user_col, system_col=trained.system_col)
+        source = open_source(path, replace(spec, kind="prompts"), questions_only)
+        self.path, self.reading = str(path), source.spec.file_options
+        rows = [row for row in first_records(source.content, self.reading)[0] if isinstance(row, Mapping)]
         names = {fold(name) for row in rows for name in row}
-        self.columns = Columns(
-            self._question_columns(rows, names, options.get("user_col")), None, options.get("system_col")
-        )
+        named = source.spec.user_col if spec.text_col is None else spec.text_col
+        self.columns = Columns(self._question_columns(rows, names, named), None, source.spec.system_col)
         if self.columns.system_col and fold(self.columns.system_col) not in names:
             raise InputError(f"{path} has no column {self.columns.system_col!r} for {option('system_col')}.")
 

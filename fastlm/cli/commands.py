@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['COMMANDS', 'generate', 'chat', 'export', 'answer', 'demo']
 
-# %% ../../nbs/cli/08_commands.ipynb #130bea8d
+# %% ../../nbs/cli/08_commands.ipynb #fae87555
 import sys
 from argparse import Namespace
 from collections.abc import Iterable
 from contextlib import suppress
 
 from .answer_files import Questions, answer_file
-from .arguments import SAMPLING, TABLES, answering_options, given, named_lm
+from .arguments import SAMPLING, answering_options, given, named_lm, spec_of
 from .demo import run_demo
 from .measuring import evaluate, grade, report, review
 from .training import train
@@ -71,10 +71,8 @@ def export(args: Namespace) -> None:
 
 def answer(args: Namespace) -> None:
     lm = named_lm(args)
-    reading = given(args, *TABLES, "bad_rows", "text_col", "user_col", "system_col")
-    answer_file(
-        lm, answering_options(args), Questions(args.data, reading, lm.provenance.reading), args.out, args.overwrite
-    )
+    questions = Questions(args.data, spec_of(args), lm.provenance.task.spec)
+    answer_file(lm, answering_options(args), questions, args.out, args.overwrite)
     say(str(args.out))
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['make_parser', 'as_flag', 'main']
 
-# %% ../../nbs/cli/09_main.ipynb #63f2e5a2
+# %% ../../nbs/cli/09_main.ipynb #dacfa302
 import argparse
 import json
 import os
@@ -91,7 +91,7 @@ def _add_records(parser: argparse.ArgumentParser, what: str) -> None:
         help="the column or key that holds the text",
     )
     add("--delimiter", help="of CSV files")
-    add("--no-header", dest="header", action="store_false", help="CSV files have no header")
+    add("--no-header", dest="header", action="store_const", const=False, help="CSV files have no header")
     add("--no-quotes", dest="quoted", action="store_const", const=False, help="quotes in CSV files are text")
     add("--bad-rows", choices=["error", "skip"], help="what to do with a broken row (default error)")
     add("--system", metavar="TEXT", help="the system turn of conversations that have none")
@@ -105,7 +105,7 @@ def _add_data(parser: argparse.ArgumentParser, splits: bool) -> None:
     _add_records(parser, "a folder, an archive or a file")
     add = parser.add_argument_group("data").add_argument
     add("--seq-len", type=_count, help="tokens in a row")
-    add("--by-line", action="store_true", help="each line is a document in a row of its own")
+    add("--by-line", action="store_const", const=True, help="each line is a document in a row of its own")
     add("--extension", dest="extensions", action="append", help="read files with this extension as text too")
     add("--cache-dir", help="where tokens are stored")
     add("--train-on", choices=["answers", "last", "all"], help="what is scored of a conversation (default answers)")
@@ -118,8 +118,8 @@ def _add_data(parser: argparse.ArgumentParser, splits: bool) -> None:
         help="what DATA holds (default: by its first records)",
     )
     add("--bs", type=_count, help="rows in a batch (default 8)")
-    add("--train", action="append", metavar="NAME", help="a training subfolder (default train)")
-    add("--valid", action="append", metavar="NAME", help="a validation subfolder (default valid)")
+    add("--train", dest="train_names", action="append", metavar="NAME", help="a training subfolder (default train)")
+    add("--valid", dest="valid_names", action="append", metavar="NAME", help="a validation subfolder (default valid)")
     add("--valid-pct", type=float, help="the share that validates where there is no such folder (default 0.1)")
     add("--max-len", type=_count, help="leave out documents of more tokens")
     add("--seed", type=int, help="makes the run repeatable")

@@ -5,30 +5,26 @@
 # %% auto #0
 __all__ = ['evaluate', 'review', 'grade', 'report']
 
-# %% ../../nbs/cli/07_measuring.ipynb #04c4c519
+# %% ../../nbs/cli/07_measuring.ipynb #04bc7417
 import json
 from argparse import Namespace
+from dataclasses import replace
+from typing import cast
 
-from fastlm.cli.arguments import (
-    READING,
-    TABLES,
-    answering_options,
-    given,
-    named_grader,
-    named_lm,
-    named_loaders,
-)
-from ..data.chat_loader import CHAT_KEYWORDS
+from .arguments import answering_options, given, named_grader, named_lm, named_loaders, named_source, spec_of
 from ..grades.grades import Grades
 from ..lm.causal_lm import CausalLM
 from ..models.loading import context_length
 from ..models.lora import has_adapters
 from ..models.source import source_of
 from ..review.reviewing import Subject, named_base, review_of
-from ..runtime.basics import Fields, Options
+from ..runtime.basics import Fields, keyword_fields
 from ..runtime.messages import InputError, notice, option, say
-from ..text.files import Found, file_digests, find_files, is_folder, one_file
-from ..text.sources import COLUMN_KEYWORDS, as_in_training
+from ..saving.task import Task
+from ..text.conversations import Columns
+from ..text.decoding import ReadOptions
+from ..text.files import Found, file_digests, find_files, is_folder
+from ..text.sources import DataSource, DataSpec, open_source
 from ..text.splits import files_by_split
 from ..tokens.store import announce
 from ..tokens.stream import Origin
@@ -41,10 +37,7 @@ def _result(result: Fields | Grades, as_json: bool) -> None:
 
 def evaluate(args: Namespace) -> None:
     "A folder that holds several splits gets a figure for each."
-    lm, options = (
-        named_lm(args),
-        given(args, *READING, *CHAT_KEYWORDS, "seq_len", "stride", "cache_dir", "extensions"),
-    )
+    lm, options = named_lm(args), spec_of(args).changes() | given(args, "stride")
     found = find_files(args.data, args.extensions or (), args.cache_dir) if is_folder(args.data) else Found()
     splits = files_by_split(found)
     if len(splits) < 2:
@@ -58,41 +51,33 @@ def evaluate(args: Namespace) -> None:
         say("\n".join(f"{name}: {result}" for name, result in results.items()))
 
 
-def _as_trained(args: Namespace, reading: Options) -> Namespace:
-    "`args` with the settings that training read its data with, where no flag says otherwise."
-    found = (
-        find_files(args.data, args.extensions or (), args.cache_dir) if is_folder(args.data) else one_file(args.data)
+def _as_trained(args: Namespace, task: Task) -> DataSource:
+    "The data, read and split as in training if it may be the same, wherever no flag says otherwise."
+    found = cast(Found, open_source(args.data, replace(spec_of(args), kind="text")).content)
+    may_be_same = not task.files or not {*file_digests(found)}.isdisjoint(task.files)
+    no_columns = replace(task.spec, text_col=None, user_col=None, assistant_col=None, system_col=None)
+    return named_source(
+        args, spec_of(args, no_columns if may_be_same else DataSpec(seq_len=task.spec.seq_len)), task.spec
     )
-    is_same = not {*file_digests(found)}.isdisjoint(reading.get("files", ()))
-    settings = reading if is_same or not reading.get("files") else {"seq_len": reading.get("seq_len")}
-    settings = {key: value for key, value in settings.items() if key not in COLUMN_KEYWORDS}
-    if settings.get("kind") in ("preferences", "prompts"):
-        settings.pop("train_on", None)
-    settings |= as_in_training(found, given(args, *READING, *COLUMN_KEYWORDS), reading)[0]
-    return Namespace(**vars(args) | {key: value for key, value in settings.items() if _is_unset(args, key)})
-
-
-def _is_unset(args: Namespace, key: str) -> bool:
-    return key in args and getattr(args, key) is {"by_line": False, "header": True}.get(key)
 
 
 def _subject(lm: CausalLM, args: Namespace) -> Subject:
     "Rows are called held out only if they are the run's own validation split, or other data than it trained on."
-    reading = lm.provenance.reading
-    args = _as_trained(args, reading)
-    dls = named_loaders(args, lm.tokenizer)
-    is_own_split = dls.train.reading["digest"] == reading.get("digest")
-    if not reading:
+    task = lm.provenance.task
+    source = _as_trained(args, task)
+    dls = named_loaders(args, source, lm.tokenizer)
+    is_own_split = dls.train.dataset.stream.origin.digest == task.digest
+    if not task.digest:
         notice(
             f"{args.model} does not say how its data was split, so these rows are held out only under that run's flags."
         )
-    elif not is_own_split and {*dls.train.reading["files"]} & {*reading["files"]}:
+    elif not is_own_split and {*dls.train.files} & {*task.files}:
         raise InputError(
             f"{args.model} was trained on {args.data}, split in another way. Leave out the flags that differ."
         )
-    elif not is_own_split and dls.train.reading["valid_pct"] is not None:
+    elif not is_own_split and dls.train.spec.valid_pct is not None:
         notice(f"{args.data} is not the data of the last fit, so all of it is taken as held out.")
-        dls = named_loaders(Namespace(**vars(args) | {"valid_pct": 0, "kind": dls.train.dataset.kind}), lm.tokenizer)
+        dls = named_loaders(args, replace(source, spec=replace(source.spec, valid_pct=0)), lm.tokenizer)
         dls.loaders = [dls.valid, dls.train]
     for dl in dls.loaders:
         dl.fit_context(context_length(lm.model))
@@ -103,7 +88,7 @@ def _subject(lm: CausalLM, args: Namespace) -> Subject:
             if args.chat_template or not lm.tokenizer.chat_template
             else template_of(lm.tokenizer).text
         )
-    return Subject(lm, dls.valid.dataset, dls.train.dataset if is_own_split or not reading else None)
+    return Subject(lm, dls.valid.dataset, dls.train.dataset if is_own_split or not task.digest else None)
 
 
 def review(args: Namespace) -> None:
@@ -119,9 +104,9 @@ def review(args: Namespace) -> None:
 
 
 def grade(args: Namespace) -> None:
-    reading = given(args, *TABLES, "bad_rows", "user_col", "assistant_col", "system_col")
+    reading = given(args, *keyword_fields(ReadOptions, Columns))
     _result(named_lm(args).grade(args.data, named_grader(args.grader), **reading, **answering_options(args)), args.json)
 
 
 def report(args: Namespace) -> None:
-    _result(named_loaders(args, args.tokenizer).report(), args.json)
+    _result(named_loaders(args, named_source(args), args.tokenizer).report(), args.json)

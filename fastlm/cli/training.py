@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train']
 
-# %% ../../nbs/cli/06_training.ipynb #7b69ac99
+# %% ../../nbs/cli/06_training.ipynb #d6c34fa4
 import os
 import signal
 import sys
@@ -15,6 +15,7 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,13 +26,14 @@ from fastai.callback.core import Callback
 from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from fastai.torch_core import set_seed
 
-from .arguments import READING, given, named_grader, named_kind, named_loaders
+from .arguments import given, named_grader, named_loaders, named_source, spec_of
 from .history import History, history_rows
+from ..data.dataloaders import splits_of
 from ..models.gru_config import GRUConfig
 from ..models.loading import gpt2_config
 from ..objectives.distill import Distill
 from ..objectives.grpo import GRPO
-from ..runtime.basics import Options, is_main_process
+from ..runtime.basics import Options, is_main_process, keyword_fields
 from ..runtime.folder import check_destination, holds_model
 from ..runtime.messages import InputError, notice, say
 from ..runtime.writing import check_writable, unused_name
@@ -39,12 +41,8 @@ from ..saving.card import spoken_names
 from ..saving.checkpoints import checkpoint_files
 from ..saving.opening import is_adapter_folder
 from ..saving.pretrained import check_adapter, saved_size
-from ..text.conversations import Columns, Entry, Unwanted, chat_of, pair_of
 from ..text.decoding import ReadOptions
-from ..text.files import Found, find_files, is_folder, one_file
-from ..text.shapes import BadRecord
-from ..text.sources import file_records, only_records
-from ..text.splits import TextSource, split_folder
+from ..text.sources import DataSource, DataSpec, read_conversations
 from ..tokens.tokenizers import TokenizerLike
 from ..tokens.training import train_tokenizer
 from ..train.checkpoint import CheckpointCallback
@@ -54,32 +52,20 @@ from ..train.metrics import Graded
 from ..train.samples import SampleCallback
 
 # %% ../../nbs/cli/06_training.ipynb #75293757
-def _turns(found: Found, kind: str, args: Namespace) -> Iterator[str]:
+def _turns(source: DataSource) -> Iterator[str]:
     "The text of each turn under its role. A bad record is left for the loaders to report."
-    options = ReadOptions(**given(args, *READING))
-    read, columns = (
-        pair_of if kind == "preferences" else chat_of,
-        Columns(args.user_col, args.assistant_col, args.system_col),
-    )
-    for path in only_records(found, options).files:
-        for _, record in file_records(path, options, Counter()):
-            with suppress(BadRecord, Unwanted):
-                turns = [turn for side in read(Entry(record), columns) for turn in side.messages]
-                yield from (f"{turn['role'].capitalize()}:\n{turn['content']}" for turn in turns)
+    for _, sides in read_conversations(source.records(Counter()), replace(source.spec, bad_rows="skip"), Counter()):
+        yield from (f"{turn['role'].capitalize()}:\n{turn['content']}" for side in sides for turn in side.messages)
 
 
-def _tokenizer(args: Namespace) -> TokenizerLike:
+def _tokenizer(args: Namespace, source: DataSource) -> TokenizerLike:
     "The tokenizer that was named, or one trained on the training files."
     kind = args.new_tokenizer or ("bpe" if args.new_model and not args.tokenizer else None)
     if kind is None:
         return args.tokenizer or args.model
-    files: TextSource | Found = args.data
-    if is_folder(args.data):
-        found = find_files(args.data, args.extensions or (), args.cache_dir)
-        files = split_folder(found, args.train or "train", args.valid or "valid", args.valid_pct).train
-    if (kind_of_data := named_kind(args)) != "text":
-        files = _turns(files if isinstance(files, Found) else one_file(args.data), kind_of_data, args)
-    return train_tokenizer(files, args.vocab_size, kind, lowercase=args.lowercase, **given(args, *READING))
+    files, reading = splits_of(source).train, given(args, *keyword_fields(ReadOptions))
+    texts = files if source.spec.kind == "text" else _turns(replace(source, content=files))
+    return train_tokenizer(texts, args.vocab_size, kind, lowercase=args.lowercase, **reading)
 
 
 def _check_out(args: Namespace) -> None:
@@ -191,7 +177,10 @@ def train(args: Namespace) -> None:
     # The best weights so far lie with the checkpoints, where a resumed run finds them.
     with redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as scratch:
         options: Options = given(args, *_LEARNING.split()) | {"path": checkpoints or scratch, "model_dir": "."}
-        learn = causal_lm_learner(named_loaders(args, _tokenizer(args)), model, **options, **_ways_to_learn(args))
+        source = named_source(args, spec_of(args, DataSpec(kind="prompts" if args.reward else None)))
+        learn = causal_lm_learner(
+            named_loaders(args, source, _tokenizer(args, source)), model, **options, **_ways_to_learn(args)
+        )
         monitor = learn.metrics[-1].name if args.grader else "valid_loss"
         schedule = {
             "valid_every": args.valid_every,

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Conversations', 'Pairs', 'Prompts']
 
-# %% ../../nbs/data/07_chat_layouts.ipynb #5a825503
+# %% ../../nbs/data/07_chat_layouts.ipynb #cea452a4
 import json
 from functools import cached_property
 
@@ -44,6 +44,7 @@ class Conversations(Layout):
     "`train_on` is 'answers', 'last' or 'all'."
 
     unit, kind = "conversations", "chats"
+    has_turns = True
 
     def __init__(self, stream: Stream, seq_len: int, pad_id: int, train_on: str = "answers") -> None:
         super().__init__(stream, seq_len, pad_id)
@@ -107,6 +108,7 @@ class Conversations(Layout):
 # %% ../../nbs/data/07_chat_layouts.ipynb #7a55def6
 class Pairs(Conversations):
     unit, kind = "pairs", "preferences"
+    n_sides = 2
 
     def _kept(self, document: np.ndarray, fits: np.ndarray, whole: np.ndarray) -> np.ndarray:
         return np.flatnonzero(whole.reshape(-1, 2).all(1).repeat(2))
@@ -140,6 +142,7 @@ class Pairs(Conversations):
 # %% ../../nbs/data/07_chat_layouts.ipynb #7191d1dc
 class Prompts(Conversations):
     unit, kind = "prompts", "prompts"
+    has_targets = False
 
     def row(self, i: int) -> tuple[np.ndarray, np.ndarray]:
         tokens = self.stream.read(int(self.starts[i]), int(self.ends[i]))

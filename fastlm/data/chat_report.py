@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ChatSplitReport', 'describe_chats', 'question_of', 'repeated_questions']
 
-# %% ../../nbs/data/08_chat_report.ipynb #f063fc19
+# %% ../../nbs/data/08_chat_report.ipynb #db5148a6
 from collections.abc import Iterator
 from dataclasses import dataclass
 

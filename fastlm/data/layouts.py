@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['IGNORE', 'Batch', 'shuffled', 'row_length', 'Layout', 'Windows', 'Lines', 'Batches', 'check_fits', 'Selection']
 
-# %% ../../nbs/data/01_layouts.ipynb #27e83387
+# %% ../../nbs/data/01_layouts.ipynb #1d2fd445
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -55,7 +55,9 @@ class Layout(ABC):
     n_inp = 1  # for fastai: x is the input and y the target
     unit = "rows"
     kind = "text"  # or "chats", "preferences" or "prompts"
-    splits_documents = False  # whether training and validation may share a document between them
+    has_turns = False  # whether rows are conversations
+    has_targets = True  # a prompt has none until the model answers it
+    n_sides = 1  # rows in an item: two for a pair
 
     def __init__(self, stream: Stream, seq_len: int, pad_id: int) -> None:
         self.stream, self.seq_len, self.pad_id = stream, seq_len, pad_id
@@ -133,7 +135,7 @@ class Layout(ABC):
 class Windows(Layout):
     "The stream cut into rows of `seq_len`."
 
-    unit, splits_documents = "windows", True
+    unit = "windows"
 
     def __len__(self) -> int:
         return -(-max(len(self.stream) - 1, 0) // self.seq_len)
@@ -240,7 +242,8 @@ class Selection(Layout):
     def __init__(self, layout: Layout, chosen: Iterable[int]) -> None:
         super().__init__(layout.stream, layout.seq_len, layout.pad_id)
         self.layout, self.chosen = layout, np.fromiter(chosen, np.int64)
-        self.unit, self.kind = layout.unit, layout.kind
+        self.unit, self.kind, self.n_sides = layout.unit, layout.kind, layout.n_sides
+        self.has_turns, self.has_targets = layout.has_turns, layout.has_targets
 
     def __len__(self) -> int:
         return len(self.chosen)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LEAK', 'Repeats', 'find_repeats', 'SplitReport', 'length_ranges', 'describe', 'Report', 'make_report']
 
-# %% ../../nbs/data/03_report.ipynb #5ade9909
+# %% ../../nbs/data/03_report.ipynb #8038e40e
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ModelLike', 'CausalLM', 'decoder_of', 'answerer_of', 'graded', 'load_lm']
 
-# %% ../../nbs/lm/12_causal_lm.ipynb #8fa1e92f
+# %% ../../nbs/lm/12_causal_lm.ipynb #b704a75c
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,13 +14,13 @@ from typing import Any, TypeAlias
 import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
+from ..data.examples import examples_in, held_out_part, read_examples
 from ..data.loader import TokenLoader
 from ..grades.graders import Grader, check_grader, exact_match
 from ..grades.grades import Grades, grades_of
 from .answers import Answerer, warn_if_cut
 from .decoder import Decoder
-from .evaluation import Evaluation, evaluate
-from .examples import examples_in, read_examples
+from .evaluation import Evaluation, evaluate_loader, evaluate_source
 from .generation import Decoding, stream_pieces
 from .network import Network
 from .scores import Scores, score_text, total_logprobs
@@ -29,7 +29,7 @@ from ..models.placing import Placement
 from ..models.quantizing import forbid_repacking
 from ..models.source import source_of
 from ..models.vocabulary import Model, add_stop_id, fit_vocabulary
-from ..runtime.basics import Options
+from ..runtime.basics import Options, accepts, keyword_fields
 from ..runtime.devices import Device, best_device
 from ..runtime.distributed import from_main, is_sharded
 from ..runtime.folder import finish_save
@@ -41,8 +41,10 @@ from ..saving.gguf_reading import open_gguf
 from ..saving.hub import push
 from ..saving.opening import is_adapter_folder, load_adapters, open_saved
 from ..saving.pretrained import save_folder
-from ..text.files import Found
+from ..text.conversations import Columns
+from ..text.decoding import ReadOptions
 from ..text.messages import Message, message_of
+from ..text.sources import Content, DataSpec, open_source
 from ..text.splits import TextSource
 from ..tokens.prompts import Example
 from ..tokens.templates import template_of
@@ -227,7 +229,12 @@ class CausalLM:
         if isinstance(source, TokenLoader):
             examples, places = examples_in(source.dataset), []
         else:
-            read = read_examples(source, options, self.provenance.reading)
+            reading = keyword_fields(ReadOptions, Columns)
+            spec = DataSpec(**{name: value for name, value in options.items() if name in reading})
+            options = {name: value for name, value in options.items() if name not in reading}
+            opened = held_out_part(open_source(source, spec, self.provenance.task.spec, takes_texts=False))
+            self.provenance.task.note_if_trained_on(opened)
+            read = read_examples(opened)
             examples, places = [example for _, example in read], [place for place, _ in read]
         if not examples:
             raise InputError("There are no answers to grade against. Pass conversations, as from_chats takes them.")
@@ -235,14 +242,17 @@ class CausalLM:
         warn_if_cut(grades.n_cut, len(grades.table), options.get("max_new_tokens", 256))
         return grades
 
+    @accepts(DataSpec, but=["seed", "tokenizer_kwargs"])
     def evaluate(
-        self, source: TextSource | Found, seq_len: int | None = None, stride: int | None = None, **read_options: Any
+        self, source: Content | TokenLoader, seq_len: int | None = None, stride: int | None = None, **keywords: Any
     ) -> Evaluation:
-        "Score a `Path`, a text, texts, conversations or a loader, in windows of `seq_len` that start `stride` apart."
+        "Score a path, a text, texts, conversations or a loader, in windows of `seq_len` that start `stride` apart."
         self._refit()
-        return evaluate(
-            Network(self.model), self.tokenizer, source, seq_len, stride, read_options, self.provenance.reading
-        )
+        if isinstance(source, TokenLoader):
+            return evaluate_loader(Network(self.model), source.new(seq_len=seq_len) if seq_len else source)
+        opened = open_source(source, DataSpec(seq_len=seq_len, **keywords), self.provenance.task.spec)
+        self.provenance.task.note_if_trained_on(opened)
+        return evaluate_source(Network(self.model), self.tokenizer, opened, stride)
 
     def score(self, texts: str | Iterable[str], prompt: str | None = None) -> Any:
         "Each token's log-probability, after `prompt` if given: a `Score` for one text, a list of them for several."

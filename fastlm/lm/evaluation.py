@@ -4,10 +4,9 @@
 
 # %% auto #0
 __all__ = ['perplexity_of', 'Evaluation', 'strided', 'window_length', 'evaluate_batches', 'scored_bytes', 'evaluate_loader',
-           'loader_of', 'evaluate']
+           'evaluate_source']
 
-# %% ../../nbs/lm/04_evaluation.ipynb #1a1b4fef
-import copy
+# %% ../../nbs/lm/04_evaluation.ipynb #6d544b81
 import math
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
@@ -18,22 +17,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..data.chat_loader import CHAT_KEYWORDS, ChatLoader, make_chat_store
+from ..data.chat_loader import loader_of
 from ..data.layouts import IGNORE, Batch, Batches, Lines, check_fits
 from ..data.loader import TokenLoader
 from .network import Network
 from .rows import Scorer
 from ..models.loading import context_length
 from ..models.vocabulary import Model
-from ..runtime.basics import Fields, Options
+from ..runtime.basics import Fields
 from ..runtime.devices import capabilities
 from ..runtime.display import progress
 from ..runtime.messages import InputError, check_counts, notice
-from ..text.decoding import ReadOptions
-from ..text.files import Found, is_folder, note_if_trained_on
-from ..text.reader import MARKER, resolve
-from ..text.sources import as_in_training, kind_of_source, only_records, reading_of
-from ..text.splits import TextSource, files_by_split
+from ..text.files import Found
+from ..text.reader import MARKER
+from ..text.sources import DataSource
+from ..text.splits import files_by_split
 from ..tokens.store import Store
 from ..tokens.tokenizers import Tokenizer, decode
 
@@ -114,7 +112,7 @@ def scored_bytes(tokenizer: Tokenizer, y: Tensor) -> int:
 def evaluate_loader(network: Network, dl: TokenLoader) -> Evaluation:
     "The figures that `validate` would give; of pairs, those of the chosen answers."
     dl.require_text()
-    if dl.dataset.kind == "prompts":
+    if not dl.dataset.has_targets:
         raise InputError("Prompts have no text to score. Use grade.")
     dl.fit_context(context_length(network.hf))
 
@@ -126,18 +124,6 @@ def evaluate_loader(network: Network, dl: TokenLoader) -> Evaluation:
     )
 
 
-def loader_of(
-    tokenizer: Tokenizer, source: TextSource | Found, kind: str, seq_len: int, options: Options
-) -> TokenLoader:
-    "A loader of `source`, which holds this `kind` of data. `tokenizer` is left as it is."
-    if kind == "text":
-        return TokenLoader(source, tokenizer, bs=max(1, 1024 // seq_len), seq_len=seq_len, **options)
-    store = make_chat_store(copy.copy(tokenizer), options | {"seq_len": seq_len}, kind)
-    return ChatLoader(
-        only_records(source, store.options) if isinstance(source, Found) else source, store, seq_len=seq_len
-    )
-
-
 def _ends_with(source: object, token: str) -> bool:
     if not isinstance(source, Path):
         return str(source).endswith(token)
@@ -146,46 +132,32 @@ def _ends_with(source: object, token: str) -> bool:
         return file.read() == token.encode()
 
 # %% ../../nbs/lm/04_evaluation.ipynb #2b7c0c75
-def evaluate(
-    network: Network,
-    tokenizer: Tokenizer,
-    source: TextSource | Found,
-    seq_len: int | None,
-    stride: int | None,
-    options: Options,
-    remembered: Options | None = None,
+def evaluate_source(
+    network: Network, tokenizer: Tokenizer, source: DataSource, stride: int | None = None
 ) -> Evaluation:
-    "`remembered` are the keywords with which training read its data."
-    check_counts(seq_len=seq_len, stride=stride)
-    if isinstance(source, TokenLoader):
-        return evaluate_loader(network, source.new(seq_len=seq_len) if seq_len else source)
-    seq_len = window_length(network.hf, seq_len)
+    check_counts(stride=stride)
+    seq_len = window_length(network.hf, source.spec.seq_len)
+    spec, content = replace(source.spec, seq_len=seq_len), source.content
     if (stride or 0) > seq_len:
         raise InputError(
             f"A stride of {stride} would skip tokens between windows of {seq_len}. Pass {seq_len} or less."
         )
-    extensions, cache_dir = options.pop("extensions", ()), options.pop("cache_dir", None)
-    items = source if isinstance(source, Found) else resolve(source, extensions, cache_dir)
-    if isinstance(items, Found) and items.root and len(files_by_split(items).keys() - {""}) > 1:
-        notice(f"{source} holds several splits, which are scored as one. Name one of them to score it alone.")
-    if isinstance(items, Found):
-        note_if_trained_on(items, remembered or {})
-    options, items = as_in_training(items, options, remembered or {})
-    kind, items = kind_of_source(items, replace(reading_of(options), text_col=options.get("text_col")))
-    if kind != "text" or options.keys() & CHAT_KEYWORDS:
-        kind = "chats" if kind == "text" else kind
-        return evaluate_loader(network, loader_of(tokenizer, items, kind, seq_len, options | {"cache_dir": cache_dir}))
-    single = isinstance(source, str) or (isinstance(source, Path) and not is_folder(source))
-    literal = single and MARKER in tokenizer.get_added_vocab() and not options.get("by_line")
-    reading = ReadOptions(**options, split_marker=not literal)
-    # Files are worth caching; a passing text is not.
+    if isinstance(content, Found) and content.root and len(files_by_split(content).keys() - {""}) > 1:
+        notice(f"{content.root} holds several splits, which are scored as one. Name one of them to score it alone.")
+    if spec.kind != "text":
+        return evaluate_loader(network, loader_of(replace(source, spec=spec), tokenizer))
+    is_single = source.single is not None
+    if is_single and MARKER in tokenizer.get_added_vocab() and not spec.by_line:
+        spec = replace(spec, split_marker=False)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        store = Store(tokenizer, reading, cache_dir=cache_dir if isinstance(items, Found) else scratch)
-        stream = store.stream(items, "text to evaluate")
-        if reading.by_line:
+        if not isinstance(content, Found):  # files are worth caching, and a passing text is not
+            spec = replace(spec, cache_dir=scratch)
+        stream = Store(tokenizer, spec).stream(content, "text to evaluate")
+        if spec.by_line:
             lines = Batches(Lines(stream, seq_len, tokenizer.pad_token_id), 16)
             return evaluate_batches(Scorer(network), lines, len(stream), stream.n_bytes(), seq_len)
-        end_was_added = single and len(stream.document_ends()) == 1 and not _ends_with(source, tokenizer.eos_token)
+        is_one_document = is_single and len(stream.document_ends()) == 1
+        end_was_added = is_one_document and not _ends_with(source.single, tokenizer.eos_token)
         n_tokens = len(stream) - end_was_added
         if n_tokens < 2:
             raise InputError(f"The text has {n_tokens} token, and the first is never scored. Pass at least 2.")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['kl_divergence', 'WithFrozenModel', 'Distill']
 
-# %% ../../nbs/objectives/06_distill.ipynb #5ace4d34
+# %% ../../nbs/objectives/06_distill.ipynb #9db93e40
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -75,7 +75,7 @@ class Distill(WithFrozenModel):
                     "The teacher has another tokenizer, so its probabilities cannot be matched token by token. To "
                     "learn from its text, have it `answer` your prompts, and train on those with from_chats."
                 )
-            check_fits(stage.layout.seq_len if stage.layout.kind == "text" else None, context_length(teacher.model))
+            check_fits(stage.layout.seq_len if not stage.layout.has_turns else None, context_length(teacher.model))
             self._hold(Frozen(teacher), stage)
 
     @property

@@ -5,20 +5,18 @@
 # %% auto #0
 __all__ = ['Replay', 'replay_for']
 
-# %% ../../nbs/objectives/07_replay.ipynb #754a25c0
+# %% ../../nbs/objectives/07_replay.ipynb #760e241b
 import math
-import os
 import zlib
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
+from ..data.chat_loader import loader_of
 from ..data.layouts import IGNORE
 from ..data.loader import TokenLoader
 from ..lm.causal_lm import CausalLM
-from ..lm.evaluation import loader_of
 from ..lm.own_text import own_rows
 from ..lm.rows import Row, padded, rows_at
 from .batches import MicroBatch, Rows
@@ -28,9 +26,7 @@ from ..runtime.basics import Options
 from ..runtime.devices import send
 from ..runtime.distributed import rank, world_size
 from ..runtime.messages import InputError, option
-from ..text.decoding import ReadOptions
-from ..text.reader import resolve
-from ..text.sources import kind_of_source
+from ..text.sources import DataSpec, open_source
 from ..text.splits import TextSource
 
 # %% ../../nbs/objectives/07_replay.ipynb #505eafc8
@@ -41,7 +37,7 @@ _TEXT_LENGTH, _ANSWER_LENGTH = 64, 16  # of a sample, in tokens
 
 def _rows_per_step(stage: Stage) -> int:
     "Fewer beside conversations, whose rows can be so short that the replayed ones would double the step."
-    own_per_replayed = 4 if stage.layout.kind == "text" else 8
+    own_per_replayed = 4 if not stage.layout.has_turns else 8
     return math.ceil(stage.items / own_per_replayed)
 
 
@@ -94,9 +90,7 @@ class Replay(WithFrozenModel):
 def _rows_of(source: TextSource, stage: Stage) -> list[Row]:
     "A shuffled sample of the rows of `source`, which may be text or conversations."
     if not isinstance(source, TokenLoader):
-        is_path = isinstance(source, str) and os.path.exists(source)
-        kind, items = kind_of_source(resolve(Path(str(source)) if is_path else source), ReadOptions())
-        source = loader_of(stage.lm.tokenizer, items, kind, stage.layout.seq_len, {})
+        source = loader_of(open_source(source, DataSpec(seq_len=stage.layout.seq_len)), stage.lm.tokenizer)
     layout = source.dataset.single_rows
     return rows_at(layout, np.random.default_rng(_SEED).permutation(len(layout))[:4096])
 

@@ -6,7 +6,7 @@
 __all__ = ['N_PASSAGES', 'N_OWN_ROWS', 'accepts_long_answers', 'Tasks', 'tasks_of', 'scores_on', 'OwnText', 'Results',
            'results_of', 'shown', 'Recitation', 'Evidence']
 
-# %% ../../nbs/review/03_evidence.ipynb #5a181a48
+# %% ../../nbs/review/03_evidence.ipynb #04e43d33
 import copy
 import math
 from collections.abc import Sequence
@@ -74,9 +74,9 @@ def tasks_of(
     grader: Grader | None,
 ) -> Tasks:
     order = np.array(sample_of(layout, None))
-    sides = 2 if layout.kind == "preferences" else 1
+    sides = 2 if layout.n_sides == 2 else 1
     n_rows = max(1, int((np.cumsum(sides * layout.lengths(order)) <= (max_tokens or math.inf)).sum()))
-    numbers = [] if layout.kind == "prompts" else order[:n_rows].tolist()
+    numbers = [] if not layout.has_targets else order[:n_rows].tolist()
     rows = rows_at(layout.single_rows, numbers)
     rejected = rows_at(layout, [2 * i + 1 for i in numbers]) if sides == 2 else []
     examples, limits = _examples(layout, tokenizer, max_tokens, limit, grader)

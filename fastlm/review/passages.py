@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PASSAGE', 'answers_in', 'sample_of', 'passages_of', 'own_passages', 'share_in_training']
 
-# %% ../../nbs/review/02_passages.ipynb #ddb7a570
+# %% ../../nbs/review/02_passages.ipynb #b5e352f5
 from itertools import takewhile
 
 import numpy as np
@@ -39,9 +39,9 @@ def sample_of(layout: Layout, n: int | None) -> list[int]:
 
 def passages_of(layout: Layout, n: int, context: int | None) -> list[Row]:
     "A sample of about `n` passages."
-    if layout.kind == "prompts" or not len(layout):
+    if not layout.has_targets or not len(layout):
         return []
-    if layout.kind != "text":
+    if layout.has_turns:
         rows = rows_at(layout.single_rows, sample_of(layout, n))
         passages = [passage for row in rows for passage in answers_in(row)]
         return [passages[i] for i in np.random.default_rng(0).permutation(len(passages))[:n]]
@@ -59,7 +59,7 @@ def own_passages(train: Layout, held_out: Layout, n: int, context: int | None) -
     "The passages of each split that are its own."
     pools = [[tuple(row.targets) for row in passages_of(layout, 1000, context)] for layout in (train, held_out)]
     is_short = all(len(targets) <= 20 for targets in pools[0])
-    if train.kind != "text" and is_short and len({*pools[0]}) <= len(pools[0]) / 3:
+    if train.has_turns and is_short and len({*pools[0]}) <= len(pools[0]) / 3:
         return [], []
     shared = {*pools[0]} & {*pools[1]}
     ours, theirs = (
@@ -70,7 +70,7 @@ def own_passages(train: Layout, held_out: Layout, n: int, context: int | None) -
 
 # %% ../../nbs/review/02_passages.ipynb #f1ef801b
 def share_in_training(train: Layout, held_out: Layout, tokenizer: Tokenizer) -> float:
-    if all(layout.kind == "text" and not isinstance(layout, Selection) for layout in (train, held_out)):
+    if all(not layout.has_turns and not isinstance(layout, Selection) for layout in (train, held_out)):
         return find_repeats(train.stream, held_out.stream, tokenizer).overlap
 
     def fingerprints(layout: Layout, n: int | None) -> list[int]:

@@ -6,7 +6,7 @@
 __all__ = ['RECORD', 'RECORD_FORMAT', 'Notes', 'STAGING', 'read_record', 'holds_model', 'check_destination', 'finish_save',
            'saving_in']
 
-# %% ../../nbs/runtime/09_folder.ipynb #5ed8fde4
+# %% ../../nbs/runtime/09_folder.ipynb #639aaf8c
 import hashlib
 import json
 import os
@@ -26,7 +26,7 @@ from .model_files import ADAPTER_FILE, BESIDE_FILE, CARD, VOCABULARY_FILE, WEIGH
 from .writing import check_writable, replacing, settle, unused_name, write_errors
 
 # %% ../../nbs/runtime/09_folder.ipynb #f5141656
-RECORD, RECORD_FORMAT = ".fastlm.json", 2
+RECORD, RECORD_FORMAT = ".fastlm.json", 3
 Notes = dict[str, Any]
 
 

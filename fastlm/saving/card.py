@@ -6,7 +6,7 @@
 __all__ = ['Figures', 'Blocks', 'Provenance', 'spoken_names', 'hub_name', 'licence_of', 'card_blocks', 'new_card', 'updated_card',
            'found_blocks', 'found_provenance']
 
-# %% ../../nbs/saving/03_card.ipynb #5cdd5eac
+# %% ../../nbs/saving/03_card.ipynb #845a32f8
 import json
 import os
 import re
@@ -20,8 +20,10 @@ from urllib.parse import urljoin
 
 from huggingface_hub import ModelCard, ModelCardData, constants, get_session, hf_hub_url
 
+from ..runtime.basics import from_keywords
 from ..runtime.messages import printable
 from ..runtime.model_files import CARD
+from .task import Task
 
 # %% ../../nbs/saving/03_card.ipynb #614dba7a
 Figures = dict[str, str | float | None]
@@ -41,17 +43,18 @@ class Provenance:
     data: Figures = field(default_factory=dict)  # the sizes of the splits
     review: Figures = field(default_factory=dict)
     licence: str | None = None  # the base's
-    reading: dict[str, Any] = field(default_factory=dict)  # the columns and the split of the last fit's data
+    task: Task = Task()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(Provenance()) | state)  # an export may lack the later fields
+        vars(self).update(vars(Provenance.from_dict(state)) if "task" not in state else state)
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return asdict(self) | {"task": self.task.to_dict()}
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Provenance":
-        return cls(**{"from_scratch": stored.get("new", False)} | stored)
+        task = Task.from_dict(stored.get("task", stored.get("reading", {})))  # the second is its earlier name
+        return from_keywords(cls, {"from_scratch": stored.get("new", False)} | stored | {"task": task})
 
 
 def spoken_names(names: Iterable[str]) -> list[str]:

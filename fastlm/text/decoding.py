@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BAD_ROWS', 'BINARY', 'MISREAD', 'MAX_RECORD', 'ReadOptions', 'open_bytes', 'read_chunks', 'too_long', 'lines_of']
 
-# %% ../../nbs/text/05_decoding.ipynb #df564477
+# %% ../../nbs/text/05_decoding.ipynb #a858013a
 import bz2
 import codecs
 import gzip
@@ -20,6 +20,7 @@ from typing import IO, Any
 
 import chardet
 
+from ..runtime.basics import NOT_A_KEYWORD
 from ..runtime.messages import InputError, option, printable
 from .files import file_kind
 
@@ -35,8 +36,10 @@ class ReadOptions:
     quoted: bool | None = None  # whether quotes in CSV files enclose cells
     bad_rows: str = "error"  # or "skip", which counts them
     by_line: bool = False
-    split_marker: bool = True  # whether a typed <|endoftext|> ends a document
-    keep_line_ends: bool = field(default=False, repr=False)  # for copying a file; never for training
+    split_marker: bool = field(default=True, metadata=NOT_A_KEYWORD)  # whether a typed <|endoftext|> ends a document
+    keep_line_ends: bool = field(
+        default=False, repr=False, metadata=NOT_A_KEYWORD
+    )  # for copying a file; never for training
 
     def __post_init__(self) -> None:
         if self.bad_rows not in ("error", "skip"):

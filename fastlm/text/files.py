@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['PLAIN_KINDS', 'KNOWN_KINDS', 'NOT_TEXT', 'file_kind', 'looks_like_path', 'Found', 'folded_names', 'is_folder',
-           'find_files', 'one_file', 'file_digests', 'note_if_trained_on']
+           'find_files', 'file_digests']
 
-# %% ../../nbs/text/02_files.ipynb #834c3896
+# %% ../../nbs/text/02_files.ipynb #6690898a
 import os
 import re
 import zlib
@@ -15,8 +15,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
 
-from ..runtime.basics import Options
-from ..runtime.messages import InputError, not_found, notice, option, printable, some
+from ..runtime.messages import InputError, notice, option
 from ..runtime.model_files import own_output
 from .archives import is_archive, unpacked
 
@@ -98,10 +97,6 @@ def is_folder(path: str | Path) -> bool:
 def find_files(folder: str | Path, extensions: str | Iterable[str] = (), cache_dir: str | Path | None = None) -> Found:
     "The files below `folder` whose kind fastlm reads, or that have one of the further `extensions`."
     root = os.path.abspath(os.path.expanduser(folder))
-    if not os.path.exists(root):
-        raise not_found(folder, "folder")
-    if not is_folder(root):
-        raise NotADirectoryError(printable(f"{root} is a file, not a folder. Use from_file for one file."))
     found = Found(root=root if os.path.isdir(root) else str(unpacked(Path(root), cache_dir)))
     kinds = KNOWN_KINDS | {name.lstrip(".") for name in folded_names(extensions)}
     for entry in _walk(found.root, frozenset()):
@@ -120,15 +115,6 @@ def _why_skipped(entry: os.DirEntry[str], kind: str) -> str:
         return "broken link or special file"
     return NOT_TEXT.get(kind, f"not a known kind of text file (see {option('extensions')})")
 
-
-def one_file(path: str | Path) -> Found:
-    file = os.path.abspath(os.path.expanduser(path))
-    if is_folder(file):
-        raise IsADirectoryError(printable(f"{file} is a folder or an archive. Use from_folder for it."))
-    if not os.path.exists(file):
-        raise not_found(path, "file")
-    return Found([file])
-
 # %% ../../nbs/text/02_files.ipynb #2d113d00
 def file_digests(found: Found) -> list[str]:
     "The size and a checksum of the start of each of the first hundred files."
@@ -137,11 +123,3 @@ def file_digests(found: Found) -> list[str]:
         with open(path, "rb") as file:
             digests.append(f"{os.path.getsize(path)}:{zlib.crc32(file.read(1 << 20)):08x}")
     return digests
-
-
-def note_if_trained_on(found: Found, remembered: Options) -> None:
-    trained_on = [
-        path for path, digest in zip(found.files, file_digests(found)) if digest in remembered.get("files", ())
-    ]
-    if trained_on:
-        notice(f"The model was trained on {some([*map(os.path.basename, trained_on)])}, so these figures flatter it.")

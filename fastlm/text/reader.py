@@ -4,10 +4,9 @@
 
 # %% auto #0
 __all__ = ['Piece', 'MARKER', 'RECORD_READERS', 'clean', 'text_pieces', 'documents', 'kind_of', 'file_pieces', 'records_in',
-           'items_of', 'resolve']
+           'items_of']
 
-# %% ../../nbs/text/10_reader.ipynb #66dccc3c
-import os
+# %% ../../nbs/text/10_reader.ipynb #57b189fa
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,9 +14,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import cast
 
-from ..runtime.messages import InputError, not_found, warn
+from ..runtime.messages import InputError, warn
 from .decoding import BINARY, ReadOptions, lines_of, read_chunks
-from .files import NOT_TEXT, Found, file_kind, find_files, is_folder, looks_like_path, one_file
+from .files import NOT_TEXT, file_kind, looks_like_path
 from .json_files import json_lines, json_records
 from .records import Record, frame_records, parquet_records, record_texts
 from .splits import TextSource
@@ -145,10 +144,7 @@ def records_in(source: TextSource, name: str) -> Iterator[Record]:
             f"{name} is a mapping with the keys {list(source)[:8]}. Pass the one split or column that holds the texts."
         )
     if isinstance(source, str | bytes | Path) or not isinstance(source, Iterable):
-        raise TypeError(
-            f"{name} must be a list, a generator or a dataset of texts, not one {type(source).__name__}. "
-            "Put one text in a list; for a path use from_file or from_folder."
-        )
+        raise TypeError(f"{name} must be a list, a generator or a dataset of texts, not one {type(source).__name__}. ")
     items = frame_records(source) if hasattr(source, "itertuples") else source
     return ((f"{name}, item {i}", item) for i, item in enumerate(items))
 
@@ -166,21 +162,3 @@ def items_of(source: TextSource, name: str, options: ReadOptions, notes: Counter
                 to_check = 0
             to_check -= 1
             yield text
-
-# %% ../../nbs/text/10_reader.ipynb #bf4cb40b
-def resolve(
-    source: TextSource, extensions: Iterable[str] = (), cache_dir: str | Path | None = None
-) -> TextSource | Found:
-    "`Found` files for a `Path`, a list for one text, else `source` itself."
-    if isinstance(source, str):
-        if len(source) < 4096 and source.strip() and os.path.exists(os.path.expanduser(source)):
-            raise InputError(
-                f"{source!r} is both a text and a path. Pass Path({source!r}) to read it, or [{source!r}] for the "
-                "text itself."
-            )
-        return [source]
-    if not isinstance(source, Path):
-        return source
-    if not source.expanduser().exists():
-        raise not_found(source, "file or folder")
-    return find_files(source, extensions, cache_dir) if is_folder(source) else one_file(source)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['UNWRITTEN', 'THOUGHTS', 'Span', 'TEMPLATED', 'TextRow', 'rows_of', 'fitting_length', 'clipped']
 
-# %% ../../nbs/tokens/13_chat_rows.ipynb #510e14ad
+# %% ../../nbs/tokens/13_chat_rows.ipynb #9d4ff083
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -16,7 +16,6 @@ from typing import NamedTuple, TypeAlias
 from ..text.conversations import is_prose, strings_in
 from ..text.messages import END_THINK, THINK, THOUGHT_KEYS, Conversation, split_thought
 from ..text.shapes import BadRecord, describes
-from .stream import CLIPPED
 from .templates import QUESTION, ChatTemplate, unescaped
 from .tokenizers import Tokenizer, encode
 
@@ -160,7 +159,6 @@ def rows_of(template: ChatTemplate, conversation: Conversation, most_tokens: int
             rows.pop()
         rows.append(row)
         if n % _MANY_ANSWERS == 0 and len(encode(template.tokenizer, unescaped(row.text))) > most_tokens + 1:
-            found.add(CLIPPED)
             break
     return rows
 

@@ -5,33 +5,34 @@
 # %% auto #0
 __all__ = ['announce', 'Store']
 
-# %% ../../nbs/tokens/15_store.ipynb #84247fb0
+# %% ../../nbs/tokens/15_store.ipynb #c2940373
 import hashlib
 import os
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 
 from tqdm import tqdm
 
+from ..runtime.basics import from_keywords
 from ..runtime.display import progress
-from ..runtime.messages import InputError, check_counts, notice, option, some, warn
+from ..runtime.messages import InputError, notice, option, some, warn
 from ..runtime.writing import cache_errors, cache_root, locked
 from ..text.decoding import BAD_ROWS, MISREAD, ReadOptions
 from ..text.files import Found
 from ..text.reader import items_of
 from ..text.records import HINT, LEFT_OUT
-from ..text.sources import UNREAD, UNREAD_SHORT
+from ..text.sources import UNREAD, UNREAD_SHORT, DataSpec
 from ..text.splits import TextSource
 from .building import EMPTY, LOST, TOO_LONG, UNKNOWN, Builder, TextBuilder, Unit, file_unit, text_units
 from .cache import Catalogue
 from .chat_rows import TEMPLATED, THOUGHTS, UNWRITTEN
 from .packs import FORMAT
-from .stream import FACT, Origin, Stream
+from .stream import Origin, Stream
 from .tokenizers import Tokenizer, added_bos, encode, encoding_digest, is_literal
 
 # %% ../../nbs/tokens/15_store.ipynb #a09fce1d
@@ -59,9 +60,7 @@ def announce(origin: Origin, name: str) -> None:
             )
         elif n and remedy:
             warn(f"The {name} has {n:,} {what}. {remedy}")
-        elif (
-            n and what not in (EMPTY, UNKNOWN) and not what.startswith(FACT)
-        ):  # those two are ordinary, and in the report
+        elif n and what not in (EMPTY, UNKNOWN):  # those two are ordinary, and in the report
             notice(f"Left out of the {name}: {n:,} {what}.")
 
 
@@ -78,19 +77,17 @@ class Store:
     "Turns sources of text into streams of tokens, through the cache."
 
     tokenizer: Tokenizer
-    options: ReadOptions = field(default_factory=ReadOptions)
-    max_len: int | None = None
-    cache_dir: str | Path | None = None
+    spec: DataSpec = DataSpec(kind="text")
 
     def recipe(self) -> tuple[object, ...]:
         "Everything but the text that decides the tokens."
         tokenizer = self.tokenizer
         special = tokenizer.eos_token_id, tokenizer.unk_token_id, added_bos(tokenizer)
-        return encoding_digest(tokenizer), *special, self.options, self.max_len
+        return encoding_digest(tokenizer), *special, from_keywords(ReadOptions, vars(self.spec)), self.spec.max_len
 
     def units(self, source: TextSource, name: str, notes: Counter[str]) -> Iterator[Unit]:
         "The units of a `source` in memory."
-        for is_file, run in groupby(items_of(source, name, self.options, notes), lambda item: isinstance(item, Path)):
+        for is_file, run in groupby(items_of(source, name, self.spec, notes), lambda item: isinstance(item, Path)):
             if is_file:
                 yield from (file_unit(os.path.abspath(os.path.expanduser(path))) for path in run)
             else:
@@ -98,19 +95,18 @@ class Store:
 
     def builder(self, folder: Path, catalogue: Catalogue) -> Builder:
         # A tokenizer told to keep special tokens as text keeps the end-of-text marker as text too.
-        options = replace(self.options, split_marker=False) if is_literal(self.tokenizer) else self.options
-        return TextBuilder(folder, catalogue, self.tokenizer, options, self.max_len)
+        options = replace(self.spec, split_marker=False) if is_literal(self.tokenizer) else self.spec
+        return TextBuilder(folder, catalogue, self.tokenizer, options, self.spec.max_len)
 
     def _folder(self) -> Path:
         name = hashlib.sha256(repr(self.recipe()).encode()).hexdigest()[:24]
-        folder = cache_root(self.cache_dir) / f"tokens-v{FORMAT}" / name
+        folder = cache_root(self.spec.cache_dir) / f"tokens-v{FORMAT}" / name
         with cache_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)
         return folder
 
     def stream(self, source: TextSource | Found, name: str) -> Stream:
         "The tokens of `source`, which messages call `name`."
-        check_counts(max_len=self.max_len)
         folder, origin = self._folder(), Origin()
         units: Iterable[Unit]
         if isinstance(source, Found):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train_tokenizer']
 
-# %% ../../nbs/tokens/16_training.ipynb #ec430a28
+# %% ../../nbs/tokens/16_training.ipynb #04212446
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -17,11 +17,13 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
+from ..runtime.basics import accepts
 from ..runtime.display import progress
 from ..runtime.messages import InputError, check_counts, option
 from ..text.decoding import BINARY, ReadOptions
 from ..text.files import Found
-from ..text.reader import MARKER, file_pieces, items_of, resolve, text_pieces
+from ..text.reader import MARKER, file_pieces, items_of, text_pieces
+from ..text.sources import DataSpec, open_source
 from ..text.splits import TextSource, files_by_split
 from .store import announce
 from .stream import Origin
@@ -81,6 +83,7 @@ def _train_char(texts: Iterable[str], vocab_size: int | None, normalizer: normal
     return backend
 
 
+@accepts(ReadOptions)
 def train_tokenizer(
     source: TextSource | Found,
     vocab_size: int | None = None,
@@ -88,18 +91,19 @@ def train_tokenizer(
     *,
     lowercase: bool = False,
     extensions: Iterable[str] = (),
-    **read_options: Any,
+    **keywords: Any,
 ) -> PreTrainedTokenizerFast:
     "A tokenizer for `source`, a `Path` or texts. By default a BPE has 8,192 tokens, and 'char' keeps them all."
     if kind not in ("bpe", "char"):
         raise InputError(f"kind is 'bpe' or 'char', not {kind!r}.")
     check_counts(vocab_size=vocab_size)
-    source = source if isinstance(source, Found) else resolve(source, extensions)
+    spec = DataSpec(kind="text", extensions=extensions, **keywords)
+    source = open_source(source, spec).content
     if isinstance(source, Found) and source.root:
         for_testing = set(files_by_split(source).get("test", []))
         source.files = [file for file in source.files if file not in for_testing]
     origin = Origin(skipped=source.skipped if isinstance(source, Found) else {})
-    texts = _texts(source, ReadOptions(**read_options), origin)
+    texts = _texts(source, spec, origin)
     if (first := next(texts, None)) is None:
         raise InputError("The source is empty: it holds no text to train a tokenizer on. Check it.")
     texts, normalizer = chain([first], texts), normalizers.Lowercase() if lowercase else None

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NO_BATCH', 'split_layers', 'default_objective', 'LearnerParts', 'LearnerSwitches', 'LearnerCore']
 
-# %% ../../nbs/train/14_core.ipynb #3e02e9dd
+# %% ../../nbs/train/14_core.ipynb #97dbb2b9
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -62,11 +62,11 @@ def split_layers(network: Network) -> list[list[nn.Parameter]]:
 
 
 def default_objective(layout: Layout, beta: float = 0.1) -> Objective:
-    if layout.kind == "prompts":
+    if not layout.has_targets:
         raise InputError(
             "Prompts are learned from a grade. Pass objective=GRPO(reward), with a function that gives it."
         )
-    return DPO(beta) if layout.kind == "preferences" else NextToken()
+    return DPO(beta) if layout.n_sides == 2 else NextToken()
 
 
 def _check_loaders(dls: DataLoaders, lm: CausalLM) -> None:
@@ -129,7 +129,7 @@ class LearnerParts(Learner):
         self.objective = as_objective(objective or default_objective(layout), self)
         self.accum_steps, self.grad_clip, self.compile = accum_steps, grad_clip, compile
         self._replay, self._reference, self._room = replay_for(replay, lm), Reference(), Room()
-        has_dropout = self.objective.dropout and layout.kind != "preferences"
+        has_dropout = self.objective.dropout and layout.n_sides == 1
         self.drop_mult = float(drop_mult) if has_dropout else 0.0
         scale_dropout(lm.model, self.drop_mult, adapters=not has_dropout)
         defaults = default_settings(lm, layout, learner_kwargs)
@@ -146,7 +146,7 @@ class LearnerParts(Learner):
     def _check_parts(self) -> None:
         _check_loaders(self.dls, self.lm)
         _check_objective(self.objective, self.dls.train.dataset.kind, self.loss_func, self.metrics)
-        if self.dls.train.dataset.kind == "prompts":
+        if not self.dls.train.dataset.has_targets:
             check_can_sample(self.lm.model)
         if self.dls.train.template and len(self.dls.train):
             self.lm.use_template(self.dls.train.template)
@@ -298,7 +298,7 @@ class LearnerCore(LearnerSwitches):
 
     def _fill_reference(self) -> None:
         "Otherwise that happens at its first use, in the middle of a step, for which shards are not at hand."
-        if self.objective._needs_reference or (self.sharded and self.dls.train.dataset.kind == "preferences"):
+        if self.objective._needs_reference or (self.sharded and self.dls.train.dataset.n_sides == 2):
             self._reference.fill(self._stage(training=False))
 
     def _phase(self, name: str, work: Callable[[], object], cancel: type[Exception]) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['worst_passages', 'batches_to_gather', 'show_group', 'summary_of']
 
-# %% ../../nbs/train/12_inspection.ipynb #40bc31cb
+# %% ../../nbs/train/12_inspection.ipynb #11ed6c5f
 import heapq
 
 import numpy as np
@@ -28,7 +28,7 @@ from ..runtime.messages import InputError
 # %% ../../nbs/train/12_inspection.ipynb #e9d56e59
 def worst_passages(network: Network, dl: TokenLoader, k: int) -> Scores:
     "The `k` rows of `dl` with the highest mean loss."
-    if dl.dataset.kind == "prompts":
+    if not dl.dataset.has_targets:
         raise InputError("Prompts have no text to score. `grade` shows the worst answers.")
     worst: list[tuple[float, list[int], list[int]]] = []
     with Scorer(network, dl.dataset.unpads_on(dl.device)) as score, progress("Scoring", len(dl), "batch") as bar:

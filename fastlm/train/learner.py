@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['P', 'R', 'split_layers', 'CausalLMLearner']
 
-# %% ../../nbs/train/20_learner.ipynb #cc51b520
+# %% ../../nbs/train/20_learner.ipynb #0596d8d7
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import wraps
@@ -34,6 +34,7 @@ from ..review.reviewing import review_of
 from ..runtime.basics import Options
 from ..runtime.devices import Device, own_random_state
 from ..runtime.messages import check_counts
+from ..saving.task import Task
 from ..text.splits import TextSource
 from . import core
 from .core import NO_BATCH
@@ -85,7 +86,8 @@ class CausalLMLearner(FittingLearner):
         self._prepare()
         if source is None:
             self.dls.valid.require_text()
-        self.lm.provenance.reading = self.lm.provenance.reading or self.dls.train.reading | {"files": []}
+        if not self.lm.provenance.task.spec.kind:  # not trained yet, so the loaders say what the columns are
+            self.lm.provenance.task = Task(Task.of(self.dls.train).spec)
         return self.lm.grade(self.dls.valid if source is None else source, grader, **options)
 
     def validate(self, ds_idx: int = 1, dl: Iterable[Batch] | None = None, cbs: Cbs = None) -> Validation:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MetricFunc', 'scored_only', 'TokenMetric', 'Graded', 'token_metrics', 'Validation']
 
-# %% ../../nbs/train/04_metrics.ipynb #5be16ecc
+# %% ../../nbs/train/04_metrics.ipynb #64af0627
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
@@ -19,12 +19,12 @@ from fastai.metrics import Perplexity, accuracy
 from fastcore.foundation import L
 from torch import Tensor
 
+from ..data.examples import examples_in
 from ..data.layouts import IGNORE
 from ..data.loader import TokenLoader
 from ..grades.graders import Grader, check_grader, name_of
 from ..lm.causal_lm import CausalLM, answerer_of, graded
 from ..lm.evaluation import perplexity_of
-from ..lm.examples import examples_in
 from ..runtime.devices import capabilities, own_random_state
 from ..runtime.distributed import gathered, summed
 from ..runtime.messages import check_counts, printable

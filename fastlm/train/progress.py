@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LOG_EVERY', 'LONG_FIT', 'TokenProgress']
 
-# %% ../../nbs/train/07_progress.ipynb #8fd9d9ac
+# %% ../../nbs/train/07_progress.ipynb #c1fcb79f
 import sys
 import time
 from collections.abc import Iterable
@@ -117,7 +117,7 @@ class TokenProgress(ProgressCallback):
     def _speed(self, now: float) -> str:
         "In what a user would count: the tokens of a text, else conversations, pairs or prompts."
         fit, layout, seconds = self.current_fit, self.dls.train.dataset, now - self._started
-        if layout.kind == "text":
+        if not layout.has_turns:
             return f"{float(fit.tokens_seen - self._tokens) / seconds:,.0f} tokens a second"
         return f"{float(fit.rows_seen - self._rows) / seconds:,.1f} {layout.unit} a second"
 

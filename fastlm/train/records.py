@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SmoothLoss', 'StepRecorder', 'curves_of', 'note_training', 'CardRecord']
 
-# %% ../../nbs/train/06_records.ipynb #0b576be4
+# %% ../../nbs/train/06_records.ipynb #fdc362a0
 import math
 from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
@@ -25,6 +25,7 @@ from ..models.vocabulary import known_template
 from ..objectives.identity import described
 from ..review.curves import Curves
 from ..runtime.distributed import world_size
+from ..saving.task import Task
 from .metrics import TokenMetric, scored_only
 
 # %% ../../nbs/train/06_records.ipynb #155d8ff0
@@ -143,7 +144,7 @@ def curves_of(learn: Learner) -> Curves:
 def note_training(learn: Learner) -> None:
     "The weights are about to be no longer those that were loaded, and belong to this data from now on."
     model, train = learn.lm.model, learn.dls.train
-    learn.lm.provenance.reading = train.reading
+    learn.lm.provenance.task = Task.of(train)
     source_of(model).trained_since |= not has_adapters(model)
     unwrapped(model)._fastlm_template = train.template or known_template(unwrapped(model))
 

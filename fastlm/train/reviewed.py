@@ -5,23 +5,22 @@
 # %% auto #0
 __all__ = ['base_of', 'subject_of']
 
-# %% ../../nbs/train/16_reviewed.ipynb #a257f752
+# %% ../../nbs/train/16_reviewed.ipynb #95885318
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Literal
 
 from fastai.learner import Learner
 
+from ..data.chat_loader import loader_of
 from ..data.loader import TokenLoader
 from ..lm.causal_lm import CausalLM, ModelLike
-from ..lm.evaluation import loader_of
 from ..models.loading import context_length
 from ..objectives.grpo import GRPO
 from ..review.reviewing import Base, Subject, named_base
 from ..runtime.messages import InputError, option
-from ..text.files import Found, note_if_trained_on
-from ..text.reader import resolve
-from ..text.sources import as_in_training, kind_of_source
+from ..saving.task import Task
+from ..text.sources import DataSpec, open_source
 from ..text.splits import TextSource
 from .records import curves_of
 
@@ -53,14 +52,15 @@ def _loader(learn: Learner, source: TextSource | TokenLoader | None) -> TokenLoa
     train = learn.dls.train
     if source is None or isinstance(source, TokenLoader):
         return learn.dls.valid if source is None else source
-    items = resolve(source)
-    if isinstance(items, Found):
-        note_if_trained_on(items, train.reading)
-    named, items = as_in_training(items, {}, train.reading)
-    kind, items = kind_of_source(items, train.store.options)
-    if named or train.dataset.kind == "prompts" or (kind == "text") == (train.dataset.kind == "text"):
-        return train.new(items, shuffle=False)
-    return loader_of(learn.tokenizer, items, kind, train.seq_len, {})
+    spec = DataSpec(
+        encoding=train.spec.encoding, header=train.spec.header, bad_rows=train.spec.bad_rows, seq_len=train.seq_len
+    )
+    opened = open_source(source, spec, train.spec)
+    Task.of(train).note_if_trained_on(opened)
+    has_turns = opened.spec.kind != "text"
+    if has_turns == train.dataset.has_turns or not train.dataset.has_targets:
+        return train.new(opened.content, shuffle=False)
+    return loader_of(opened, learn.tokenizer)
 
 
 def subject_of(learn: Learner, source: TextSource | TokenLoader | None) -> Subject:

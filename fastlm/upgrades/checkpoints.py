@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['upgraded_fit', 'released_differences', 'why_corpus_differs', 'return_to_earlier_defaults']
 
-# %% ../../nbs/upgrades/03_checkpoints.ipynb #75f44a89
+# %% ../../nbs/upgrades/03_checkpoints.ipynb #4fca2e98
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -42,7 +42,7 @@ def released_differences(state: Options, lm: CausalLM) -> list[str]:
 
 
 def why_corpus_differs(state: Options, layout: Layout) -> str:
-    if state.get("revision") == REVISION or layout.kind == "text":
+    if state.get("revision") == REVISION or not layout.has_turns:
         return ""
     return (
         " If the data is the same, the fastlm that saved this checkpoint misread some of its records, or wrote that "
@@ -53,7 +53,7 @@ def why_corpus_differs(state: Options, layout: Layout) -> str:
 def _earlier_rate(learn: Learner, version: int) -> float:
     "The default rate of the release that wrote this format `version`."
     if has_adapters(learn.lm.model) and version < 3:
-        return 1e-4 if learn.dls.train.dataset.kind == "preferences" else 1e-3  # at any rank and width
+        return 1e-4 if learn.dls.train.dataset.n_sides == 2 else 1e-3  # at any rank and width
     return 1e-4 if version == 1 and learn.lr == 2e-4 else learn.lr
 
 
