@@ -9,7 +9,7 @@ from typing import Any as _Any
 
 import wrapt as _wrapt
 
-from .legacy import register_old_paths as _register_old_paths
+from .upgrades.old_paths import register_old_paths as _register_old_paths
 
 # Names load on first use, so that `fastlm --help` does not wait for torch.
 _HOMES = {
@@ -19,6 +19,7 @@ _HOMES = {
     "CausalLMLearner": "train.learner",
     "ChatBlock": "data.dataloaders",
     "CheckpointCallback": "train.checkpoint",
+    "DPO": "objectives.dpo",
     "Distill": "objectives.distill",
     "Evaluation": "lm.evaluation",
     "GRPO": "objectives.grpo",
@@ -45,6 +46,16 @@ _HOMES = {
     "train_tokenizer": "tokens.training",
 }
 __all__ = list(_HOMES)
+# An export names these and the public ones, and no module, so any of them may move. None may be renamed.
+_EXPORTED = _HOMES | {
+    "GRUBody": "models.gru",
+    "GRUForCausalLM": "models.gru",
+    "Gelu": "kernels.gelu",
+    "Provenance": "saving.card",
+    "Sampler": "kernels.loss",
+    "Source": "models.source",
+    "dropout": "kernels.dropout",
+}
 
 if _TYPE_CHECKING:
     from .data.dataloaders import CausalLMBlock as CausalLMBlock
@@ -65,6 +76,7 @@ if _TYPE_CHECKING:
     from .models.loading import gpt2_config as gpt2_config
     from .objectives.batches import MicroBatch as MicroBatch
     from .objectives.distill import Distill as Distill
+    from .objectives.dpo import DPO as DPO
     from .objectives.grpo import GRPO as GRPO
     from .objectives.objective import Objective as Objective
     from .review.page import Review as Review
@@ -87,6 +99,13 @@ def _load(module: str) -> _Any:
         return _import_module(f"fastlm.{module}")
     finally:
         _warnings.filters = [rule for rule in _warnings.filters if rule is not ours]
+
+
+def _exported(name: str) -> _Any:
+    "The one function of ours that an export names."
+    if name not in _EXPORTED:
+        raise AttributeError(f"This export needs {name}, from a later fastlm. Upgrade fastlm.")
+    return getattr(_load(_EXPORTED[name]), name)
 
 
 def __getattr__(name: str) -> _Any:

@@ -55,4 +55,4 @@ website:
       - section: cli
         contents: cli/*.ipynb
       - section: Compatibility
-        contents: [blurr.ipynb, legacy.ipynb, upgrades/*.ipynb]
+        contents: [blurr.ipynb, upgrades/*.ipynb]

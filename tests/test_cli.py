@@ -175,7 +175,7 @@ def test_whatever_stops_a_run_its_weights_are_saved(cli, questions, flags, statu
 
 
 def test_a_validation_that_runs_out_of_memory_keeps_the_weights(cli, questions, monkeypatch):
-    monkeypatch.setattr(Step, "validate", lambda step: torch.empty(1 << 60, dtype=torch.uint8))
+    monkeypatch.setattr(Step, "validate", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
     assert "The weights so far are in" in cli(TRAIN_QA)[2]
 
 

@@ -1,6 +1,7 @@
 """What users have stored, and the names that they have written programs against."""
 
 import json
+import pickle
 import pickletools
 import shutil
 import sys
@@ -11,12 +12,20 @@ import fastai.text.all
 import pytest
 import released_runs
 import transformers
-from helpers import Fail, learner, loaders, texts
+from helpers import LINES, Fail, SimPO, learner, loaders, texts
 
 import fastlm
-from fastlm import CausalLMDataLoaders, CheckpointCallback, SampleCallback, causal_lm_learner, load_lm
-from fastlm.legacy import ALIASES
+from fastlm import (
+    CausalLMDataLoaders,
+    CheckpointCallback,
+    Graded,
+    SampleCallback,
+    causal_lm_learner,
+    exact_match,
+    load_lm,
+)
 from fastlm.tokens.packs import Pack
+from fastlm.upgrades.old_paths import OLD_PATHS
 
 FIXTURES = Path(__file__).with_name("fixtures") / "format-1"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
@@ -93,7 +102,7 @@ def test_each_kind_of_learn_save_opens_with_its_optimizer(stored_loaders, kind):
     learn = causal_lm_learner(stored_loaders(kind), base, path=LEARNERS, model_dir=".", **options).load(kind)
     assert learn.validate()[0] == pytest.approx(STORED[kind]["loss"], abs=1e-5)
     if "trained on" in STORED[kind]:
-        learn.fit_steps(3, 1e-2)
+        learn.fit_steps(3, 1e-2, moms=(0.95, 0.85, 0.95))  # which a rate brought with it then
         assert learn.validate()[0] == pytest.approx(STORED[kind]["trained on"], abs=1e-4)
 
 
@@ -125,24 +134,6 @@ def test_token_packs_are_used_as_they_are(stored_loaders):
     assert sorted(cache.rglob("*.pack")) == before
 
 
-KEPT_PATHS = {
-    *(path for old, path in ALIASES.items() if old.startswith("_") and not path.startswith("upgrades")),
-    "data.layouts.Windows",
-    "lm.causal_lm.CausalLM",
-    "models.source.Source",
-    "saving.card.Provenance",
-    "train.learner.CausalLMLearner",
-    "objectives.next_token.NextToken",
-    "objectives.reference.Reference",
-    "train.records.CardRecord",
-    "train.records.StepRecorder",
-    "lm.start.Start",
-    "text.sources.DataSpec",
-    "saving.task.Task",
-}
-KEPT_PATHS -= {"text.decoding.ReadOptions", "kernels.dropout.dropout", "kernels.gelu.Gelu"}
-
-
 def exported_paths():
     with zipfile.ZipFile("export.pkl") as archive:
         data = archive.read("export/data.pkl")
@@ -153,25 +144,71 @@ def exported_paths():
     }
 
 
-def test_an_export_names_only_paths_that_are_kept(dls):
-    learn = learner(dls, "gru", sampled_softmax=True, cbs=[CheckpointCallback("run"), SampleCallback("a", 99)])
-    learn.fit(1)
-    learn.export()
-    assert exported_paths() == {f"fastlm.{path}" for path in KEPT_PATHS}
-
-
 class Exporter(fastai.text.all.Callback):
+    order = 60  # after the recorder
+
     def after_epoch(self):
         self.learn.export()
 
 
-def test_an_export_during_a_fit_names_the_fast_kernels_too(tok):
-    learn = learner(loaders(tok, device="cpu"), settings={"resid_pdrop": 0.1})
+@pytest.mark.filterwarnings("ignore:load_learner")
+@pytest.mark.parametrize(
+    "name, options", [("gru", {"sampled_softmax": True}), ("gpt2", {"settings": {"resid_pdrop": 0.1}})]
+)
+def test_an_export_names_one_function_of_ours_also_during_a_fit(tok, name, options):
+    cbs = [CheckpointCallback("run", 7), SampleCallback("a", 99, top_k=3)]
+    learn = learner(loaders(tok, device="cpu"), name, cbs=cbs, lr=3e-3, accum_steps=2, **options)
+    learn.note = "mine"
     learn.fit(1, cbs=Exporter())
-    assert exported_paths() - {f"fastlm.{path}" for path in KEPT_PATHS} == {
-        "fastlm.kernels.dropout.dropout",
-        "fastlm.kernels.gelu.Gelu",
-    }
+    assert exported_paths() == {"fastlm._exported"}
+    loaded = fastai.text.all.load_learner("export.pkl")
+    assert (loaded.note, loaded.lr, loaded.accum_steps, loaded.checkpoint.every_steps) == ("mine", 3e-3, 2, 7)
+    assert loaded.sample.options["top_k"] == 3
+    assert loaded.recorder.values == learn.recorder.values
+    assert loaded.score("the cat").total == pytest.approx(learn.score("the cat").total)
+    assert (loaded.objective.sampler is None) == (name == "gpt2")
+
+
+@pytest.mark.filterwarnings("ignore:load_learner")
+def test_an_export_keeps_a_users_objective_and_metrics(tok):
+    pairs = [{"prompt": line[:9], "chosen": "cat", "rejected": "owl"} for line in LINES[:9]]
+    dls = CausalLMDataLoaders.from_preferences(pairs, tok)
+    learn = learner(dls, objective=SimPO(beta=3.0), metrics=Graded(exact_match, choices=["cat", "owl"]))
+    learn.export()
+    assert exported_paths() == {"fastlm._exported"}
+    loaded = fastai.text.all.load_learner("export.pkl")
+    loaded.dls = dls
+    assert loaded.validate() == learn.validate()
+
+
+@pytest.mark.parametrize("path", OLD_PATHS)
+def test_every_path_of_an_old_export_answers(path):
+    module, _, name = path.rpartition(".")
+    assert pickle.loads(f"cfastlm.{module}\n{name}\n.".encode()).__name__ == name
+
+
+@pytest.mark.filterwarnings("ignore:load_learner")
+@pytest.mark.skipif(STORED["versions"] != released_runs.VERSIONS, reason="an export needs the libraries that wrote it")
+@pytest.mark.parametrize(
+    "export", sorted(FIXTURES.parent.glob("format-?-runs/*/export.pkl")), ids=lambda path: path.parent.name
+)
+def test_an_export_of_each_way_to_learn_opens_and_trains_on(export):
+    name = export.parent.name
+    if name == "grpo" and sys.version_info[:2] != (3, 11):
+        pytest.skip("its reward is Python 3.11's bytecode")
+    expected = stored_run(export.parent.parent.name, name)
+    learn = fastai.text.all.load_learner(export)
+    assert learn.generate("the", 12, 0) == expected["greedy"]
+    learn.dls = released_runs.loaders(name)
+    if not name.startswith("split"):
+        assert learn.validate()[0] == pytest.approx(expected["loss"], abs=1e-5)
+    learn.fit_steps(1)
+    settings = learn.lm.provenance.settings
+    assert (settings["steps"], settings["replay"], settings["sampled_softmax"]) == (
+        27,  # the base had 20
+        "replay" in name,
+        "sampled" in name,
+    )
 
 
 def test_public_names_load_and_shadow_none_of_fastais():

@@ -25,7 +25,7 @@ FOLDERS = [
     "upgrades",
     "train",
 ]
-ON_TOP = ["cli", "blurr", "legacy"]
+ON_TOP = ["cli", "blurr"]
 MODULES = {
     ".".join(path.relative_to(ROOT.parent).with_suffix("").parts): path.read_text(encoding="utf-8")
     for path in ROOT.rglob("*.py")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train']
 
-# %% ../../nbs/cli/06_training.ipynb #d6c34fa4
+# %% ../../nbs/cli/06_training.ipynb #17422d90
 import os
 import signal
 import sys
@@ -34,6 +34,7 @@ from ..models.loading import gpt2_config
 from ..objectives.distill import Distill
 from ..objectives.grpo import GRPO
 from ..runtime.basics import Options, is_main_process, keyword_fields
+from ..runtime.distributed import has_shards
 from ..runtime.folder import check_destination, holds_model
 from ..runtime.messages import InputError, notice, say
 from ..runtime.writing import check_writable, unused_name
@@ -111,7 +112,7 @@ def _keeping_weights(learn: CausalLMLearner, args: Namespace, has_checkpoints: b
     except BaseException as error:
         is_signal = isinstance(error, KeyboardInterrupt | SystemExit)
         # Shards are gathered by all processes together, and only these errors come to all of them.
-        can_save = not learn.sharded or isinstance(error, KeyboardInterrupt | InputError | FloatingPointError)
+        can_save = not has_shards(learn.model) or isinstance(error, KeyboardInterrupt | InputError | FloatingPointError)
         if vars(learn).get("train_iter") and can_save and not (is_signal and has_checkpoints):
             traceback.clear_frames(error.__traceback__)  # they may hold the memory that ran out
             where = _rescue(learn, args)
@@ -151,7 +152,7 @@ def _logger(args: Namespace) -> Callback:
 
 def _ways_to_learn(args: Namespace) -> Options:
     "The objective, replay and the metrics."
-    options: Options = {"replay": args.replay}
+    options: Options = {"replay": args.replay, "beta": None if args.reward else args.beta}
     sampling = given(args, "max_new_tokens")
     if args.teacher:
         options["objective"] = Distill(args.teacher)
@@ -162,7 +163,7 @@ def _ways_to_learn(args: Namespace) -> Options:
     return options
 
 # %% ../../nbs/cli/06_training.ipynb #e036f77d
-_LEARNING = "precision drop_mult accum_steps lora lr wd sampled_softmax compile grad_checkpoint beta quantize shard"
+_LEARNING = "precision drop_mult accum_steps lora lr wd sampled_softmax compile grad_checkpoint quantize shard"
 
 
 def train(args: Namespace) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ModelLike', 'CausalLM', 'decoder_of', 'answerer_of', 'graded', 'load_lm']
 
-# %% ../../nbs/lm/12_causal_lm.ipynb #b704a75c
+# %% ../../nbs/lm/12_causal_lm.ipynb #d9a1ebbd
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -31,7 +31,7 @@ from ..models.source import source_of
 from ..models.vocabulary import Model, add_stop_id, fit_vocabulary
 from ..runtime.basics import Options, accepts, keyword_fields
 from ..runtime.devices import Device, best_device
-from ..runtime.distributed import from_main, is_sharded
+from ..runtime.distributed import from_main, has_shards
 from ..runtime.folder import finish_save
 from ..runtime.messages import InputError, check_counts, notice
 from ..saving.card import Provenance, hub_name
@@ -107,10 +107,6 @@ class CausalLM:
     def _decoder(self, settings: Decoding) -> Decoder:
         self._refit()
         return Decoder(self.model, self.tokenizer, self._n_ids, settings)
-
-    def generator(self, *settings: Any, **named: Any) -> Decoder:
-        "A released name, kept for the programs that use it."
-        return self._decoder(Decoding(*settings, **named))
 
     def generate(
         self,
@@ -299,7 +295,7 @@ class CausalLM:
         self._refit()
         if adapter_only and not hub_name(source_of(self.model).name):
             raise InputError("This adapter's base is not on the Hub, so nobody could load it. Leave out adapter_only.")
-        if any(map(is_sharded, self.model.parameters())):
+        if has_shards(self.model):
             raise InputError("This model is sharded. Call save_pretrained, and push that folder in one process.")
 
         def save(folder: Path, name: str) -> None:
@@ -317,7 +313,7 @@ def decoder_of(lm: CausalLM, settings: Decoding) -> Decoder:
 
 def answerer_of(lm: CausalLM, options: Options, raw: bool = False) -> Answerer:
     lm._refit()
-    return Answerer(lm.tokenizer, lm._decoder, options, raw)
+    return Answerer(lm.tokenizer, lm._decoder, raw=raw, **options)
 
 
 def graded(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CachedRows', 'cache_limit', 'Decoder']
 
-# %% ../../nbs/lm/07_decoder.ipynb #a2845f8e
+# %% ../../nbs/lm/07_decoder.ipynb #50825c8d
 import copy
 import inspect
 import os
@@ -32,8 +32,8 @@ from .generation import Decoding, Draft, Generator, QuickTopP
 from ..models.loading import context_length, evaluating, input_device, quiet_transformers, unwrapped
 from ..models.vocabulary import Model, n_rows
 from ..runtime.basics import Options
-from ..runtime.devices import capabilities, fits_in_memory
-from ..runtime.distributed import is_sharded
+from ..runtime.devices import BatchLimit, capabilities
+from ..runtime.distributed import has_shards
 from ..runtime.messages import notice
 from ..tokens.tokenizers import Tokenizer
 
@@ -160,9 +160,9 @@ class Decoder(Generator):
         super().__init__(model, tokenizer, n_ids, settings)
         options = ({} if settings.raw else model.generation_config.to_diff_dict()) | self.options
         needs_generate = not all(map(_UNDERSTOOD.fullmatch, options)) or settings.options.get("min_new_tokens")
-        self.has_shortcuts = not needs_generate and not any(map(is_sharded, model.parameters()))
+        self.has_shortcuts = not needs_generate and not has_shards(model)
         self.processors = _processors(settings, options, input_device(model).type == "cpu")
-        self.bs = 256
+        self.limit = BatchLimit(256)
         self._most_positions = 131_072 if capabilities(input_device(model)).runs_ahead else 24_576  # in one cache
 
     def complete(self, rows: list[Draft], advance: Callable[[int], object] = lambda _: None) -> None:
@@ -180,21 +180,23 @@ class Decoder(Generator):
     def _in_batches(
         self, rows: list[Draft], work: Callable[[list[Draft], bool], None], advance: Callable[[int], object]
     ) -> list[Draft]:
-        "Do `work` on batches of `rows`, and tell it whether there are several. The rows that it left unfinished."
-        waiting = sorted(rows, key=lambda row: (-len(row.ids), row.ids))
+        "Call `work` on batches of `rows`, telling it whether there are more batches. Return the unfinished rows."
+        waiting, first_limit = sorted(rows, key=lambda row: (-len(row.ids), row.ids)), self.limit.rows
+
+        def decode(n: int) -> None:
+            batch = [row for row in waiting[:n] if self.left(row) > 0]  # some may have ended before an OOM
+            if batch:
+                work(batch, n < len(rows))
+
         while waiting:
-            width = len(waiting[0].ids) + max(map(self.left, waiting[: self.bs]))
-            size = max(1, min(self.bs, self._most_positions // width))
-            batch, waiting = waiting[:size], waiting[size:]
-            fitted = fits_in_memory(partial(work, batch, len(batch) < len(rows)))
-            unfinished = [row for row in batch if self.left(row) > 0]
-            advance(len(batch) - len(unfinished))
-            if not fitted and len(batch) == 1:
-                raise torch.OutOfMemoryError(f"Out of memory while writing one text of {len(batch[0].ids):,} tokens.")
-            if not fitted:
-                self.bs, waiting = len(batch) // 2, unfinished + waiting
-                if self.settings.samples and self.settings.seed is not None:
-                    notice(f"Memory ran out, so {self.bs} texts are sampled at a time, and the seed gives other ones.")
+            width = len(waiting[0].ids) + max(map(self.left, waiting[: self.limit.rows]))
+            n_done = self.limit.run(decode, max(1, min(len(waiting), self._most_positions // max(width, 1))))
+            if not n_done:
+                raise torch.OutOfMemoryError(f"Out of memory while writing one text of {len(waiting[0].ids):,} tokens.")
+            advance(sum(self.left(row) <= 0 for row in waiting[:n_done]))
+            waiting = waiting[n_done:]
+        if self.limit.rows < first_limit and self.settings.samples and self.settings.seed is not None:
+            notice(f"Memory ran out, so {self.limit.rows} texts are sampled at a time, and the seed gives other ones.")
         return [row for row in rows if self.left(row) > 0]
 
     def _with_shortcuts(self, rows: list[Draft], advance: Callable[[int], object]) -> list[Draft]:
@@ -257,5 +259,5 @@ class Decoder(Generator):
 
     def continuations(self, prompts: Iterable[str | list[int]], n: int = 1, bs: int | None = None) -> list[str]:
         "`n` continuations of each prompt, at most `bs` rows at a time."
-        self.bs = bs or self.bs
+        self.limit.rows = bs or self.limit.rows
         return [self.text(row)[0] for row in self.drafts(prompts, n)]

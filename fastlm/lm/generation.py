@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['QuickTopP', 'Decoding', 'Constraint', 'Draft', 'Generator', 'stream_pieces']
 
-# %% ../../nbs/lm/06_generation.ipynb #c09b1421
+# %% ../../nbs/lm/06_generation.ipynb #81770d78
 import queue
 import sys
 import threading
@@ -34,7 +34,7 @@ from ..runtime.devices import own_random_state, random_state, seeded_state, set_
 from ..runtime.messages import InputError, notice
 from ..text.reader import clean
 from ..tokens.prompts import Tidier, without_start_of
-from ..tokens.tokenizers import Tokenizer, decode, encode, opening_ids, start_id
+from ..tokens.tokenizers import Tokenizer, decode, encode, opening_ids
 
 # %% ../../nbs/lm/06_generation.ipynb #6af43352
 class QuickTopP(TopPLogitsWarper):
@@ -110,7 +110,7 @@ class Decoding:
         return stops
 
     def for_transformers(self) -> Options:
-        ours = {"stop_strings", "max_length", "min_new_tokens", "eos_token_id", "verbatim"}
+        ours = {"stop_strings", "max_length", "min_new_tokens", "eos_token_id"}
         options = {name: value for name, value in self.options.items() if name not in ours}
         if not self.samples:  # these are the values that raise no warning
             return options | {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0}
@@ -189,8 +189,6 @@ class Generator:
     def _encoded(self, prompt: str) -> list[int]:
         if not isinstance(prompt, str):
             raise TypeError(f"A prompt is a str, not {type(prompt).__name__}.")
-        if self.settings.options.get("verbatim"):  # the prompt is a template's, which writes its own start
-            return encode(self.tokenizer, prompt) or [start_id(self.tokenizer)]
         return opening_ids(self.tokenizer, encode(self.tokenizer, clean(prompt)))
 
     def text(self, row: Draft, more: Sequence[int] = (), finished: bool = True) -> tuple[str, bool]:

@@ -5,12 +5,10 @@
 # %% auto #0
 __all__ = ['Scorer', 'Row', 'rows_at', 'padded', 'RowScores', 'score_rows']
 
-# %% ../../nbs/lm/03_rows.ipynb #4aa46463
-import sys
+# %% ../../nbs/lm/03_rows.ipynb #ea3a43d7
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -25,7 +23,7 @@ from ..kernels.switching import faster_kernels, keeping_memory
 from .forward import Forward
 from .network import Network
 from ..models.loading import evaluating
-from ..runtime.devices import capabilities, fits_in_memory
+from ..runtime.devices import BatchLimit, capabilities
 from ..runtime.display import progress
 from ..runtime.messages import option
 
@@ -35,7 +33,7 @@ class Scorer:
 
     def __init__(self, network: Network, unpad: bool = False) -> None:
         self.network, self.forward = network, Forward(network, unpad=unpad and network.unpads())
-        self.most_rows = sys.maxsize
+        self.limit = BatchLimit()
 
     def __enter__(self) -> "Scorer":
         with ExitStack() as stack:
@@ -54,20 +52,17 @@ class Scorer:
         x, y = (tensor.flatten(0, -2).to(self.network.device) for tensor in (x, y))
         parts: list[list[Tensor]] = []
 
-        def score(inputs: Tensor, targets: Tensor) -> None:
-            scores = self.forward(lambda: self.forward.predict(inputs, targets).token_scores(targets, k))
+        def score(n: int) -> None:
+            scores = self.forward(lambda: self.forward.predict(x[:n], y[:n]).token_scores(y[:n], k))
             parts.append([tensor.cpu() for tensor in scores])
 
         while len(x):
-            n = min(self.most_rows, len(x))
-            if fits_in_memory(partial(score, x[:n], y[:n])):
-                x, y = x[n:], y[n:]
-            elif n > 1:
-                self.most_rows = n // 2
-            else:
+            n_done = self.limit.run(score, len(x))
+            if not n_done:
                 raise torch.OutOfMemoryError(
                     f"Out of memory on one row of {x.shape[1]} tokens. Lower {option('seq_len')}."
                 )
+            x, y = x[n_done:], y[n_done:]
         return TokenScores.joined(parts)
 
 # %% ../../nbs/lm/03_rows.ipynb #22eb7979

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_COPIED', 'fingerprint', 'weights_digest', 'Frozen', 'Start']
 
-# %% ../../nbs/lm/14_start.ipynb #c384318f
+# %% ../../nbs/lm/14_start.ipynb #88ad96e8
 import copy
 import re
 import zlib
@@ -29,7 +29,7 @@ from ..models.lora import has_adapters
 from ..models.source import Source, same_weights, source_of
 from ..models.vocabulary import Model, known_template
 from ..runtime.basics import Options
-from ..runtime.distributed import is_sharded, local, summed
+from ..runtime.distributed import has_shards, is_sharded, local, summed
 from ..saving.card import hub_name
 from ..tokens.tokenizers import Tokenizer
 
@@ -95,7 +95,7 @@ MOST_COPIED = 1 << 30  # bytes
 class Start:
     "Notes enough of `lm` to find it again."
 
-    # An export of a release has none of these.
+    # An old export may lack these.
     fingerprint: list[int] | None = None
     weights: dict[str, Tensor] | None = None
     template: str | None = None
@@ -117,7 +117,13 @@ class Start:
             kept = {id(p) for p in params}
             self.weights = {name: p.detach().cpu().clone() for name, p in model.named_parameters() if id(p) in kept}
 
-    def __getstate__(self) -> Options:
+    @classmethod
+    def from_dict(cls, stored: Options) -> "Start":
+        start = cls.__new__(cls)
+        vars(start).update(stored)
+        return start
+
+    def to_dict(self) -> Options:
         is_whole_model = self.weights and not all(map(is_adapter, self.weights))
         return vars(self) | ({"weights": None} if is_whole_model else {})  # it would double an export
 
@@ -130,7 +136,7 @@ class Start:
     def _switch(self, lm: CausalLM) -> Callable[[], AbstractContextManager[object]] | None:
         if self.new_adapters:
             return partial(_adapters_off, lm.model)
-        is_whole = not any(map(is_sharded, lm.model.parameters()))
+        is_whole = not has_shards(lm.model)
         return partial(_swapped_in, lm.model, self.weights) if self.weights and is_whole else None
 
     @contextmanager
@@ -150,7 +156,7 @@ class Start:
         if switch and has_adapters(lm.model):
             return Frozen(lm, switch)
         with self.of(lm) as start:
-            if start is lm and any(map(is_sharded, lm.model.parameters())):
+            if start is lm and has_shards(lm.model):
                 start = self.reloaded(lm.tokenizer, lm.model.device)
             elif start is lm:
                 start = copy.copy(lm)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['kl_divergence', 'WithFrozenModel', 'Distill']
 
-# %% ../../nbs/objectives/06_distill.ipynb #9db93e40
+# %% ../../nbs/objectives/06_distill.ipynb #ea55a02b
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -57,7 +57,7 @@ class Distill(WithFrozenModel):
 
     teacher: ModelLike
     temperature: float = 1.0
-    metrics, kinds, _in_logs = ("accuracy", "perplexity"), ("text", "chats"), ("perplexity",)
+    metrics, kinds, log_metrics = ("accuracy", "perplexity"), ("text", "chats"), ("perplexity",)
 
     def __post_init__(self) -> None:
         if not self.temperature > 0:

@@ -21,7 +21,7 @@ class DPO(Objective):
     "The default on preferences. `beta` is how closely the model is held to its start."
 
     beta: float = 0.1
-    metrics, kinds, dropout, _needs_reference = ("accuracy", "margin"), ("preferences",), False, True
+    metrics, kinds, dropout, needs_reference = ("accuracy", "margin"), ("preferences",), False, True
 
     def __post_init__(self) -> None:
         if not self.beta > 0:

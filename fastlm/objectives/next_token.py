@@ -27,7 +27,7 @@ class NextToken(Objective):
     "Minus the log-probability of each scored token; with a `sampler`, trained against part of the vocabulary."
 
     sampler: Sampler | None = None
-    metrics, kinds, _in_logs = ("accuracy", "perplexity"), ("text", "chats"), ("perplexity",)
+    metrics, kinds, log_metrics = ("accuracy", "perplexity"), ("text", "chats"), ("perplexity",)
 
     def losses(self, batch: MicroBatch) -> dict[str, Tensor]:
         return {"loss": -batch.logprobs, "accuracy": batch.guessed, "perplexity": -batch.logprobs}

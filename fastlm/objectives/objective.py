@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Stage', 'Objective', 'means_of']
 
-# %% ../../nbs/objectives/02_objective.ipynb #904cce35
+# %% ../../nbs/objectives/02_objective.ipynb #f5b270c2
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -52,8 +52,8 @@ class Objective(ABC):
     measures: ClassVar[tuple[str, ...]] = ()  # what `make_rows` measures in training, for the table
     dropout: ClassVar[bool] = True  # whether the model may use any; on preferences it never does
     kinds: ClassVar[tuple[str, ...]] = "text", "chats", "preferences"  # of data that it takes
-    _needs_reference: ClassVar[bool] = False  # for certain, so that it is computed before the first step
-    _in_logs: ClassVar[tuple[str, ...]] = ()  # metrics that are averaged as logarithms
+    needs_reference: ClassVar[bool] = False  # for certain, so that it is computed before the first step
+    log_metrics: ClassVar[tuple[str, ...]] = ()  # metrics that are averaged as logarithms
 
     @abstractmethod
     def losses(self, batch: MicroBatch) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Reference']
 
-# %% ../../nbs/objectives/03_reference.ipynb #68bd1d17
+# %% ../../nbs/objectives/03_reference.ipynb #35117a17
 import hashlib
 from contextlib import nullcontext
 
@@ -40,9 +40,6 @@ class Reference:
     def __init__(self) -> None:
         self.known: dict[int | None, float] = {None: 0.0}
         self.expected: list[TokenLoader] = []  # loaders whose rows may be asked for
-
-    def __getstate__(self) -> Options:
-        return vars(self) | {"expected": []}
 
     def of(self, stage: Stage, x: Tensor, y: Tensor) -> Tensor:
         self.fill(stage)

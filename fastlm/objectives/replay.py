@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Replay', 'replay_for']
 
-# %% ../../nbs/objectives/07_replay.ipynb #760e241b
+# %% ../../nbs/objectives/07_replay.ipynb #be5cac68
 import math
 import zlib
 from collections.abc import Iterator
@@ -22,7 +22,6 @@ from ..lm.rows import Row, padded, rows_at
 from .batches import MicroBatch, Rows
 from .distill import WithFrozenModel, kl_divergence
 from .objective import Stage
-from ..runtime.basics import Options
 from ..runtime.devices import send
 from ..runtime.distributed import rank, world_size
 from ..runtime.messages import InputError, option
@@ -44,15 +43,10 @@ def _rows_per_step(stage: Stage) -> int:
 class Replay(WithFrozenModel):
     "KL(start ‖ model) on what the starting model wrote, or on the rows of `source`."
 
-    samples = True  # its rows from the starting model
-
     def __init__(self, source: TextSource | None = None) -> None:
         self._source = list(source) if isinstance(source, Iterator) else source
         self.rows: list[Row] = []
-        self.samples = source is None
-
-    def __getstate__(self) -> Options:
-        return super().__getstate__() | {"rows": [], "_source": None}  # an export holds no text
+        self.samples = source is None  # its rows from the starting model
 
     @property
     def identity(self) -> str:
@@ -60,9 +54,9 @@ class Replay(WithFrozenModel):
         return "its own rows" if self._source is None else f"rows {zlib.crc32(repr(self.rows[:8]).encode()):08x}"
 
     def prepare(self, stage: Stage) -> None:
-        if self._source is None and not self.samples:
+        if isinstance(self._source, list) and not self._source:
             raise InputError(
-                "This learner replays texts, and an export holds none. Make a learner that has them again: "
+                "There are no texts to replay; an export holds none. Make a learner that has them: "
                 "causal_lm_learner(dls, learn.lm, replay=texts)."
             )
         if self._frozen is None:

@@ -4,17 +4,19 @@
 
 # %% auto #0
 __all__ = ['CAPABILITIES', 'Device', 'Capabilities', 'capabilities', 'best_device', 'send', 'is_out_of_memory', 'random_state',
-           'set_random_state', 'seeded_state', 'own_random_state', 'fits_in_memory']
+           'set_random_state', 'seeded_state', 'own_random_state', 'fits_in_memory', 'BatchLimit']
 
-# %% ../../nbs/runtime/04_devices.ipynb #28a17baf
+# %% ../../nbs/runtime/04_devices.ipynb #81a79323
 import gc
 import os
 import platform
 import random
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias
 
@@ -139,3 +141,22 @@ def fits_in_memory(work: Callable[[], object]) -> bool:
             raise
     gc.collect()
     return False
+
+# %% ../../nbs/runtime/04_devices.ipynb #1a8fd9b4
+@dataclass
+class BatchLimit:
+    "The most rows that are known to fit in memory at once."
+
+    rows: int = sys.maxsize
+
+    def run(self, work: Callable[[int], object], n_rows: int, last_resort: Callable[[], bool] = bool) -> int:
+        """Call `work` with up to `n_rows`, halving after each OOM. Return how many fitted, or 0 if not even one does.
+
+        At one row, `last_resort` may free memory in another way, and returns whether it did.
+        """
+        n = min(n_rows, self.rows)
+        while not fits_in_memory(partial(work, n)):
+            if n == 1 and not last_resort():
+                return 0
+            n = self.rows = max(n // 2, 1)
+        return n

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['T', 'world_size', 'rank', 'join', 'summed', 'gathered', 'from_main', 'replicated', 'local', 'whole', 'is_sharded',
-           'process_mesh', 'split_like']
+           'has_shards', 'process_mesh', 'split_like']
 
-# %% ../../nbs/runtime/05_distributed.ipynb #c33d057d
+# %% ../../nbs/runtime/05_distributed.ipynb #696c4464
 import atexit
 import importlib
 from collections.abc import Callable
@@ -102,6 +102,10 @@ def whole(tensor: Tensor) -> Tensor:
 
 def is_sharded(tensor: object) -> bool:
     return hasattr(tensor, "to_local")  # importing DTensor takes a second
+
+
+def has_shards(model: nn.Module) -> bool:
+    return any(map(is_sharded, model.parameters()))
 
 # %% ../../nbs/runtime/05_distributed.ipynb #38ad774d
 @cache

@@ -6,7 +6,7 @@
 __all__ = ['Figures', 'Blocks', 'Provenance', 'spoken_names', 'hub_name', 'licence_of', 'card_blocks', 'new_card', 'updated_card',
            'found_blocks', 'found_provenance']
 
-# %% ../../nbs/saving/03_card.ipynb #845a32f8
+# %% ../../nbs/saving/03_card.ipynb #3f51582d
 import json
 import os
 import re
@@ -44,9 +44,6 @@ class Provenance:
     review: Figures = field(default_factory=dict)
     licence: str | None = None  # the base's
     task: Task = Task()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(Provenance.from_dict(state)) if "task" not in state else state)
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"task": self.task.to_dict()}

@@ -5,15 +5,7 @@
 # %% auto #0
 __all__ = ['OWN_TYPES', 'TOKENIZER_KEY', 'SETTINGS_KEY', 'GGUF_FORMAT', 'tensor_names', 'text_weights', 'save_as_gguf']
 
-# %% ../../nbs/saving/10_gguf_file.ipynb #86f5a106
-import torch
-from torch import Tensor
-from transformers import PretrainedConfig
-
-from ..runtime.messages import import_extra
-from .gguf_tokenizer import cannot_write
-
-# %% ../../nbs/saving/10_gguf_file.ipynb #e0268a44
+# %% ../../nbs/saving/10_gguf_file.ipynb #f43bde8e
 import json
 import math
 import re
@@ -26,20 +18,23 @@ from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
+import torch
+from torch import Tensor
+from transformers import PretrainedConfig
 
 from ..models.loading import is_wrapper, unwrapped
 from ..models.lora import merged_weights, stays_tied
 from ..models.vocabulary import Model, stop_ids
-from ..runtime.distributed import is_sharded, rank
-from ..runtime.messages import InputError, notice, option, printable
+from ..runtime.distributed import has_shards, rank
+from ..runtime.messages import InputError, import_extra, notice, option, printable
 from ..runtime.writing import replacing, set_aside_unless_ours, unused_name, write_errors
 from .card import Provenance
 from .gguf_architectures import ARCHITECTURES, Architecture
-from .gguf_tokenizer import ollama_template, tokenizer_metadata
+from .gguf_tokenizer import cannot_write, ollama_template, tokenizer_metadata
 from ..tokens.templates import template_of
 from ..tokens.tokenizers import Tokenizer, id_count
 
-
+# %% ../../nbs/saving/10_gguf_file.ipynb #e0268a44
 def tensor_names(architecture: Architecture, config: PretrainedConfig) -> Any:
     "llama.cpp's own table from transformers' names to its."
     gguf = import_extra("gguf", "gguf")
@@ -169,7 +164,7 @@ def save_as_gguf(
     config = unwrapped(model).config.get_text_config()
     if config.model_type not in ARCHITECTURES:
         raise cannot_write(f"a {config.model_type} model (only {', '.join(ARCHITECTURES)})")
-    if any(map(is_sharded, model.parameters())):
+    if has_shards(model):
         raise InputError("This model is sharded. Call save_pretrained, and export that folder in one process.")
     if path.is_dir() or (path.exists() and path.suffix != ".gguf"):
         raise FileExistsError(printable(f"{path} exists and is no GGUF file. Name a file such as model.gguf."))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['write_settings', 'check_adapter', 'saved_provenance', 'saved_size', 'save_folder']
 
-# %% ../../nbs/saving/05_pretrained.ipynb #11487269
+# %% ../../nbs/saving/05_pretrained.ipynb #d559967d
 import copy
 import json
 import os
@@ -30,7 +30,7 @@ from ..models.quantizing import is_quantized
 from ..models.source import source_of
 from ..models.vocabulary import Model
 from ..runtime.basics import setting
-from ..runtime.distributed import is_sharded, rank
+from ..runtime.distributed import has_shards, rank
 from ..runtime.folder import Notes, read_record, saving_in
 from ..runtime.messages import InputError, option
 from ..runtime.model_files import CARD
@@ -94,12 +94,7 @@ def _write_model(model: Model, folder: Path, dtype: torch.dtype | None) -> None:
     base = unwrapped(model)
     if base.config.model_type == "gpt2":
         base.config.n_ctx = base.config.n_positions  # the name by which llama.cpp's converter asks for it
-    if (
-        dtype is None
-        and not has_adapter_layers(base)
-        and not is_quantized(base)
-        and not any(map(is_sharded, base.parameters()))
-    ):
+    if dtype is None and not has_adapter_layers(base) and not is_quantized(base) and not has_shards(base):
         with setting(base, generation_config=GenerationConfig()):
             base.save_pretrained(folder)
         return
@@ -192,7 +187,7 @@ def save_folder(
     if adapter_only:
         check_adapter(model)
     if rank() > 0:
-        if any(map(is_sharded, model.parameters())):
+        if has_shards(model):
             deque(merged_weights(model), maxlen=0)  # the first process needs this one's part of each
         return
     _unmap(model, folder)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BAD_ROWS', 'BINARY', 'MISREAD', 'MAX_RECORD', 'ReadOptions', 'open_bytes', 'read_chunks', 'too_long', 'lines_of']
 
-# %% ../../nbs/text/05_decoding.ipynb #a858013a
+# %% ../../nbs/text/05_decoding.ipynb #65896a2d
 import bz2
 import codecs
 import gzip
@@ -17,8 +17,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO, Any
-
-import chardet
 
 from ..runtime.basics import NOT_A_KEYWORD
 from ..runtime.messages import InputError, option, printable
@@ -77,10 +75,13 @@ def open_bytes(path: str) -> IO[bytes]:
     return _OPENERS[file_kind(path)[1]](path, "rb")
 
 
-def _detected(data: bytes) -> str | None:
-    "The likeliest encoding of `data`, by Python's name for it; None if it is no text."
-    name = chardet.detect(data)["encoding"]
-    return name and codecs.lookup(name).name
+_MARKS = {  # UTF-32's come first, as one of them starts with one of UTF-16's
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
 
 
 def _fits(path: str, encoding: str) -> bool:
@@ -92,21 +93,28 @@ def _fits(path: str, encoding: str) -> bool:
 
 def _choose_encoding(path: str, head: bytes, options: ReadOptions, notes: Counter[str]) -> str | None:
     "The encoding of the file that starts with `head`; None for a binary file."
+    for mark, encoding in _MARKS.items():
+        if head.startswith(mark):
+            return encoding
     *first, last = options.encodings()
-    detected = _detected(head if options.encoding or b"\0" in head else head[:4])  # else only a mark matters
-    if detected in ("utf-8-sig", "utf-16", "utf-32"):  # its names for a byte-order mark
-        return detected
+    is_utf8 = "\ufffd" not in head.decode(errors="replace")[:-1]  # the head may end inside a character
     if b"\0" in head and not any(name.startswith(("utf-16", "utf-32")) for name in [*first, last]):
-        if detected is None:
-            return None
-        if detected.startswith(("utf-16", "utf-32")):  # which would pass for UTF-8, full of zeros
+        if max(head[::2].count(0), head[1::2].count(0)) > len(head) / 4 and b"\0" * 4 not in head:
+            # It would pass for UTF-8 that is full of zeros.
             raise InputError(
-                f"{path}, line 1: this is not {last} text, from offset 0. Pass {option('encoding', detected)}."
+                f"{path}, line 1: this is not {last} text, from offset 0. {_name_the_encoding('utf-16-le')}"
             )
+        if not is_utf8 or b"\0\0" in head:
+            return None
     encoding = next((name for name in first if _fits(path, name)), last)
-    if detected == "utf-8" and not encoding.startswith("utf"):
+    if is_utf8 and not head.isascii() and not encoding.startswith("utf"):
         notes[MISREAD] += 1
     return encoding
+
+
+def _name_the_encoding(example: str) -> str:
+    mix = option("encoding", ["utf-8", example])
+    return f"Pass its encoding, such as {option('encoding', example)}, or {mix} for a mix of files."
 
 # %% ../../nbs/text/05_decoding.ipynb #cb270e59
 def read_chunks(path: str, options: ReadOptions, notes: Counter[str]) -> Iterator[str]:
@@ -130,11 +138,9 @@ def read_chunks(path: str, options: ReadOptions, notes: Counter[str]) -> Iterato
     except UnicodeDecodeError as error:
         place = offset + len(data) - len(error.object) + error.start
         line += error.object.count(b"\n", 0, error.start)
-        likely = _detected(error.object[max(0, error.start - 2000) : error.start + 8000]) or "latin-1"
         raise InputError(
             f"{path}, line {line}: this is not {encoding} text, as byte {error.object[error.start]:#04x} at offset "
-            f"{place} does not fit. Pass its encoding, likely {option('encoding', likely)}, or "
-            f"{option('encoding', ['utf-8', likely])} for a mix of files."
+            f"{place} does not fit. {_name_the_encoding('cp1252')}"
         ) from None
     except FileNotFoundError:
         raise

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CheckpointCallback']
 
-# %% ../../nbs/train/23_checkpoint.ipynb #c4e9958b
+# %% ../../nbs/train/23_checkpoint.ipynb #b1fa5e08
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
@@ -13,12 +13,13 @@ from fastai.callback.core import Callback, CancelFitException
 from fastai.learner import Learner
 
 from ..runtime.basics import Options
-from ..runtime.distributed import from_main, world_size
+from ..runtime.distributed import from_main, has_shards, world_size
 from ..runtime.messages import check_counts, notice
 from ..runtime.stop_signal import StopSignal
 from ..runtime.writing import check_writable
 from ..saving.checkpoints import CheckpointFolder, checkpoint_files
 from ..saving.states import STATE_FORMAT, plain
+from .metrics import is_finding_lr
 from fastlm.train.run_state import (
     check_same_run,
     fit_identity,
@@ -54,7 +55,7 @@ class CheckpointCallback(Callback):
 
     def before_fit(self) -> None:
         learn, self._active = self.learn, False
-        if learn.current_fit is None or learn.searching:
+        if learn.current_fit is None or is_finding_lr(learn):
             return  # not real training
         from_main(lambda: check_writable(self.folder, self.room_needed(learn)))
         files, runs = CheckpointFolder(self.folder, self.keep), _FINISHED.setdefault(learn, {})
@@ -63,7 +64,7 @@ class CheckpointCallback(Callback):
         self._record: list[Options] = runs.setdefault(str(self.folder), [])
         self._rows: list[list[object]] = []
         self._validated = False
-        state = files.newest(learn.dls.device if learn.sharded else None) if self.resume else None
+        state = files.newest(learn.dls.device if has_shards(learn.model) else None) if self.resume else None
         self._began_in = state["began_in_format"] if state else STATE_FORMAT
         if state and len(self._record) < len(state["fits"]):  # otherwise a further fit, after all that were saved
             self._resume(state, upgraded_fit(state["fits"][len(self._record)]))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['causal_lm_learner']
 
-# %% ../../nbs/train/21_factory.ipynb #651ed6e5
+# %% ../../nbs/train/21_factory.ipynb #1895620c
 from pathlib import Path
 from typing import Any, cast
 
@@ -21,6 +21,7 @@ from ..models.lora import Lora, add_adapters, has_adapters
 from ..models.placing import Placement
 from ..models.quantizing import is_quantized, to_4bit
 from ..models.vocabulary import n_rows, note_reserved_ids
+from ..objectives.dpo import DPO
 from ..objectives.next_token import NextToken, sampler_for
 from ..objectives.objective import Objective
 from ..runtime.basics import Options
@@ -31,10 +32,9 @@ from ..text.messages import Conversation
 from ..text.splits import TextSource
 from ..tokens.templates import EXCHANGE, ChatTemplate
 from ..tokens.tokenizers import locate
-from .core import default_objective
-from .learner import CausalLMLearner
+from .learner import CausalLMLearner, needs_logits
 from .precision import Precision
-from .step import recompute_blocks
+from .step import enable_checkpointing
 
 # %% ../../nbs/train/21_factory.ipynb #17e92b3f
 def _make_trainable(lm: CausalLM, lora: Lora | None, base_format: str) -> None:
@@ -62,12 +62,16 @@ def _note_reserved_markers(lm: CausalLM, template: str) -> None:
     note_reserved_ids(unwrapped(lm.model), used, spare=added.values())
 
 
-def _objective(given: Objective | None, layout: Layout, n_ids: int, sampled_softmax: bool, beta: float) -> Objective:
+def _objective(
+    given: Objective | None, layout: Layout, n_ids: int, sampled_softmax: bool, beta: float | None
+) -> Objective | None:
     if sampled_softmax and (given or layout.kind not in NextToken.kinds):
         raise InputError(f"This objective needs exact log-probabilities. Leave out {option('sampled_softmax')}.")
+    if beta is not None and (given or layout.kind not in DPO.kinds):
+        raise InputError(f"{option('beta')} is for DPO on preferences. Leave it out, or give it to your objective.")
     if sampled_softmax:
         return NextToken(sampler_for(layout.stream, n_ids))
-    return given or default_objective(layout, beta)
+    return given if beta is None else DPO(beta)
 
 # %% ../../nbs/train/21_factory.ipynb #8538b8d4
 def causal_lm_learner(
@@ -83,7 +87,7 @@ def causal_lm_learner(
     compile: bool | Options = False,
     grad_checkpoint: bool = False,
     model_kwargs: Options | None = None,
-    beta: float = 0.1,
+    beta: float | None = None,
     quantize: str | None = None,
     shard: bool = False,
     objective: Objective | None = None,
@@ -119,7 +123,7 @@ def causal_lm_learner(
         _note_reserved_markers(lm, dls.train.template)
     _make_trainable(lm, lora, asked.on(dls.device) if capabilities(dls.device).half_by_default else "fp32")
     if grad_checkpoint:
-        recompute_blocks(unwrapped(lm.model))
+        enable_checkpointing(unwrapped(lm.model))
     learn = CausalLMLearner(
         dls,
         lm,
@@ -133,7 +137,7 @@ def causal_lm_learner(
         shard=shard,
         **learner_kwargs,
     )
-    if sampled_softmax and (learn.needs_logits() or learn.model.fused_head().cap):
+    if sampled_softmax and (needs_logits(learn) or learn.model.fused_head().cap):
         warn(
             "sampled_softmax has no effect here: your loss_func, your metrics or this architecture need all the logits."
         )

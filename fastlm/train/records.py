@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SmoothLoss', 'StepRecorder', 'curves_of', 'note_training', 'CardRecord']
 
-# %% ../../nbs/train/06_records.ipynb #fdc362a0
+# %% ../../nbs/train/06_records.ipynb #2b2fe10a
 import math
 from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
@@ -24,9 +24,10 @@ from ..models.source import source_of
 from ..models.vocabulary import known_template
 from ..objectives.identity import described
 from ..review.curves import Curves
+from ..runtime.basics import Options
 from ..runtime.distributed import world_size
 from ..saving.task import Task
-from .metrics import TokenMetric, scored_only
+from .metrics import TokenMetric, is_finding_lr, scored_only
 
 # %% ../../nbs/train/06_records.ipynb #155d8ff0
 class SmoothLoss(AvgSmoothLoss):
@@ -64,6 +65,12 @@ class StepRecorder(Recorder):
         if fit and fit.by_steps:
             self.metric_names[0] = "step"
 
+    @property
+    def history(self) -> Options:
+        "What the last fit recorded."
+        names = "lrs", "iters", "losses", "values", "metric_names"
+        return {name: value for name, value in vars(self).items() if name in names}
+
     def _accumulate(self, metrics: Iterable[Metric]) -> None:
         for metric in metrics:
             if isinstance(metric, AccumMetric):
@@ -83,7 +90,7 @@ class StepRecorder(Recorder):
             self.losses.append(self.smooth_loss.value)
             self.learn.smooth_loss = self.smooth_loss.value
             for metric in self.measures:
-                values = self.learn._step.rows.measured[metric.name]
+                values = self.learn.current_step.rows.measured[metric.name]
                 metric.add(values.double().mean(), torch.tensor(len(values)))
         elif self.yb and self.valid_metrics:
             self._accumulate([self.loss, *self.metrics])
@@ -155,7 +162,7 @@ class CardRecord(Callback):
     order = 110  # after a checkpoint is saved, so that a resumed fit is counted once
 
     def before_train(self) -> None:
-        if self.searching:
+        if is_finding_lr(self.learn):
             return
         self.lm.provenance.validation, self.lm.provenance.review = {}, {}
         note_training(self.learn)
@@ -169,7 +176,7 @@ class CardRecord(Callback):
 
     def after_fit(self) -> None:
         fit, train = self.current_fit, self.dls.train
-        if not fit or self.searching or not hasattr(self.learn, "recorder") or not self.recorder.lrs:
+        if not fit or is_finding_lr(self.learn) or not hasattr(self.learn, "recorder") or not self.recorder.lrs:
             return
         for split, dl in zip(["training", "validation"], self.dls.loaders):
             self.lm.provenance.data[split] = f"{len(dl.dataset):,} {dl.dataset.unit}, {len(dl.dataset.stream):,} tokens"
@@ -182,7 +189,7 @@ class CardRecord(Callback):
             "accum_steps": fit.rows // train.bs // world_size(),
             "drop_mult": self.drop_mult,
             "objective": described(self.objective),
-            "replay": self.learn._replay is not None,
+            "replay": fit.replay is not None,
             "sampled_softmax": getattr(self.objective, "sampler", None) is not None,
             "lora": has_adapters(self.lm.model),
             "processes": world_size(),

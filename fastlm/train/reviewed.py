@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['base_of', 'subject_of']
 
-# %% ../../nbs/train/16_reviewed.ipynb #95885318
+# %% ../../nbs/train/16_reviewed.ipynb #4e22888e
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Literal
@@ -15,6 +15,7 @@ from fastai.learner import Learner
 from ..data.chat_loader import loader_of
 from ..data.loader import TokenLoader
 from ..lm.causal_lm import CausalLM, ModelLike
+from ..lm.start import Start
 from ..models.loading import context_length
 from ..objectives.grpo import GRPO
 from ..review.reviewing import Base, Subject, named_base
@@ -25,8 +26,7 @@ from ..text.splits import TextSource
 from .records import curves_of
 
 # %% ../../nbs/train/16_reviewed.ipynb #a87914d5
-def base_of(learn: Learner, given: ModelLike | Literal[False] | None) -> Base | None:
-    start = learn.starting_point
+def base_of(learn: Learner, start: Start | None, given: ModelLike | Literal[False] | None) -> Base | None:
     if given is False or (given is None and start and start.is_new):
         return None
     if given is not None:
@@ -36,7 +36,8 @@ def base_of(learn: Learner, given: ModelLike | Literal[False] | None) -> Base | 
     def opened() -> Iterator[CausalLM]:
         with ExitStack() as stack:
             base = start.reloaded(None, learn.dls.device) if start and start.was_moved and not start.weights else None
-            base = base or (start and stack.enter_context(start.of(learn.lm)))
+            if base is None and start:
+                base = stack.enter_context(start.of(learn.lm))
             if base is None:
                 raise InputError(
                     "The model that this one started from cannot be found: it was not loaded by name, or its folder "
@@ -44,7 +45,7 @@ def base_of(learn: Learner, given: ModelLike | Literal[False] | None) -> Base | 
                 )
             yield base
 
-    return Base(start.name if start else "", opened, start and start.template)
+    return Base(start.name if start else "", opened, start.template if start else None)
 
 # %% ../../nbs/train/16_reviewed.ipynb #ce0bbfbb
 def _loader(learn: Learner, source: TextSource | TokenLoader | None) -> TokenLoader:

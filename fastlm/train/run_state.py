@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fit_identity', 'trackers_of', 'generator_states', 'fit_record', 'run_state', 'check_same_run', 'restore']
 
-# %% ../../nbs/train/22_run_state.ipynb #69a91c76
+# %% ../../nbs/train/22_run_state.ipynb #7c009c33
 import random
 import zlib
 from pathlib import Path
@@ -61,7 +61,7 @@ def _identity(learn: Learner) -> Options:
         if name not in saved
     )
     model = {"frozen base model": zlib.crc32(frozen), "adapters": adapter_settings(learn.lm.model)}
-    start = {"starting weights": learn.starting_point.digest} if learn.starting_point else {}
+    start = {"starting weights": learn.current_fit.start.digest} if learn.current_fit.start else {}
     return identity(learn.lm.model, learn.dls) | model | start
 
 # %% ../../nbs/train/22_run_state.ipynb #c8252f80
@@ -91,7 +91,7 @@ def _losses(learn: Learner) -> Options:
         "objective": described(learn.objective),
         "teacher's weights": learn.objective.teacher_digest if isinstance(learn.objective, Distill) else None,
         "loss_func": described(learn.loss_func),
-        "replay": learn._replay and learn._replay.identity,
+        "replay": learn.current_fit.replay and learn.current_fit.replay.identity,
         "drop_mult": learn.drop_mult,
     }
 
@@ -99,7 +99,10 @@ def _losses(learn: Learner) -> Options:
 def fit_identity(learn: Learner) -> Options:
     "What decides the course of the fit that is about to start."
     data = learn.dls.train.identity | {"validation text": learn.dls.valid.dataset.stream.origin.digest}
-    return plain(_curves(learn) | learn.current_fit.identity | data | _optimizer(learn) | _losses(learn))
+    fit = learn.current_fit
+    steps = {"schedule's steps": fit.total, "schedule's steps an epoch": fit.per_epoch}
+    steps["rows a step (bs × accum_steps × processes)"] = fit.rows
+    return plain(_curves(learn) | steps | data | _optimizer(learn) | _losses(learn))
 
 # %% ../../nbs/train/22_run_state.ipynb #adfca063
 def trackers_of(learn: Learner) -> dict[str, TrackerCallback]:
@@ -185,11 +188,11 @@ def run_state(learn: Learner, fits: list[Options], generators: Options | None = 
         "model": describe_model(learn.lm.model, learn.tokenizer),
         "optimizer": learn.opt.state_dict(),
         "facts": learn.lm.provenance.to_dict(),
-        "objective": objective_state(learn),
-        "replay": learn._replay.rows
-        if learn._replay and learn._replay.samples
+        "objective": objective_state(learn.objective, learn.current_fit.reference),
+        "replay": learn.current_fit.replay.rows
+        if learn.current_fit.replay and learn.current_fit.replay.samples
         else None,  # sampling them again could give others
-        "scaler": learn.scaler.state_dict() if learn.scaler else None,
+        "scaler": learn.current_fit.scaler.state_dict() if learn.current_fit.scaler else None,
         "generators": gathered(generators or generator_states(learn.dls.device)),
     }
 
@@ -224,9 +227,9 @@ def restore(learn: Learner, state: Options, saved: Options, with_optimizer: bool
         tensor.copy_(split_like(tensor, state["weights"][name]))
     learn.lm.provenance = Provenance.from_dict(state["facts"])
     note_training(learn)
-    load_objective_state(learn, state.get("objective", {}))
-    if learn._replay and state.get("replay"):
-        learn._replay.rows = [Row(*row) for row in state["replay"]]
+    load_objective_state(learn.objective, fit.reference, state.get("objective", {}))
+    if learn.current_fit.replay and state.get("replay"):
+        learn.current_fit.replay.rows = [Row(*row) for row in state["replay"]]
     train.order_seed, train.passes = saved["order"]
     fit.done, fit.grouping = saved["step"], saved["grouping"]
     fit.health.applied += 1  # in the run that saved
@@ -235,6 +238,6 @@ def restore(learn: Learner, state: Options, saved: Options, with_optimizer: bool
         vars(cb).update(saved["trackers"].get(name, {}))
     if with_optimizer:
         load_optimizer(learn.opt, state["optimizer"])
-        if learn.scaler and state["scaler"]:
-            learn.scaler.load_state_dict(state["scaler"])
+        if learn.current_fit.scaler and state["scaler"]:
+            learn.current_fit.scaler.load_state_dict(state["scaler"])
         _set_generators(state["generators"][rank() % len(state["generators"])], learn.dls.device)

@@ -12,6 +12,7 @@ from fastai.callback.core import Callback
 
 from ..runtime.basics import is_main_process
 from ..runtime.messages import check_counts, say
+from .metrics import is_finding_lr
 
 # %% ../../nbs/train/24_samples.ipynb #3007b70d
 class SampleCallback(Callback):
@@ -36,7 +37,7 @@ class SampleCallback(Callback):
             self._texts(max_new_tokens=1)  # so that a mistake in the options shows before the first step
 
     def after_batch(self) -> None:
-        if self.train_iter % self.every_steps or self.searching:
+        if self.train_iter % self.every_steps or is_finding_lr(self.learn):
             return
         texts = self._texts()
         self.samples.append((self.train_iter, texts))

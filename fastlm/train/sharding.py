@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SHARDS_ON_CPU', 'shard_model', 'across_processes', 'exchanging', 'evened', 'share_of', 'check_can_sample']
 
-# %% ../../nbs/train/03_sharding.ipynb #3aed954f
+# %% ../../nbs/train/03_sharding.ipynb #b81f2a59
 from contextlib import AbstractContextManager, nullcontext
 from types import MethodType
 
@@ -19,19 +19,19 @@ from ..models.layers import blocks_of
 from ..models.lora import has_adapters
 from ..models.vocabulary import Model
 from ..objectives.batches import Rows
-from ..runtime.distributed import T, gathered, is_sharded, join, process_mesh, rank, replicated, world_size
+from ..runtime.distributed import T, gathered, has_shards, join, process_mesh, rank, replicated, world_size
 from ..runtime.messages import InputError, notice, option
 
 # %% ../../nbs/train/03_sharding.ipynb #c9a8c4ab
 SHARDS_ON_CPU = hasattr(torch.cpu.Stream, "record_event")  # FSDP2 calls it, and torch 2.6 lacks it
 
 
-def shard_model(model: Model, device: torch.device) -> bool:
-    "Split `model` over the processes. False if there is only one."
+def shard_model(model: Model, device: torch.device) -> None:
+    "Split `model` over the processes, if there are several."
     join(device)
     if world_size() == 1:
         notice(f"{option('shard', True)} does nothing in one process. Launch several with torchrun.")
-        return False
+        return
     if has_adapters(model):
         raise InputError(f"Sharding is for full fine-tuning. Leave out {option('shard')} or {option('lora')}.")
     if device.type == "cpu" and not SHARDS_ON_CPU:
@@ -46,16 +46,11 @@ def shard_model(model: Model, device: torch.device) -> bool:
     fully_shard(model, mesh=mesh)
     model.with_weights = MethodType(lambda _, work: work(), model)
     register_fsdp_forward_method(model, "with_weights")
-    return True
 
 # %% ../../nbs/train/03_sharding.ipynb #82fcefe3
-def _has_shards(model: nn.Module) -> bool:
-    return any(map(is_sharded, model.parameters()))
-
-
 def across_processes(forward: Forward) -> nn.Module:
     "`forward`, averaging its gradients over the processes."
-    return forward if _has_shards(forward) else replicated(forward, forward.network.hf.config)
+    return forward if has_shards(forward) else replicated(forward, forward.network.hf.config)
 
 
 def exchanging(module: nn.Module, now: bool) -> AbstractContextManager[None]:
@@ -64,14 +59,14 @@ def exchanging(module: nn.Module, now: bool) -> AbstractContextManager[None]:
 
 
 def evened(rows: Rows, model: Model) -> Rows:
-    return rows.with_filler(max(gathered(len(rows)))) if world_size() > 1 and _has_shards(model) else rows
+    return rows.with_filler(max(gathered(len(rows)))) if world_size() > 1 and has_shards(model) else rows
 
 
 def share_of(items: list[T], model: Model) -> list[T]:
     "The `items` that this process is to generate for. Shards work together on all."
-    return items if _has_shards(model) else items[rank() :: world_size()]
+    return items if has_shards(model) else items[rank() :: world_size()]
 
 
 def check_can_sample(model: Model) -> None:
-    if _has_shards(model):
+    if has_shards(model):
         raise InputError(f"Processes that sample different answers cannot share shards. Leave out {option('shard')}.")

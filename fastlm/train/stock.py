@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['adapted', 'defines', 'Callbacks']
 
-# %% ../../nbs/train/08_stock.ipynb #4ea2cb37
+# %% ../../nbs/train/08_stock.ipynb #14416a51
 import io
 from collections.abc import Iterable
 from contextlib import redirect_stdout
 from types import UnionType
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from fastai.callback.core import Callback
@@ -68,6 +69,9 @@ def defines(cb: Callback, event: str) -> bool:
     return hasattr(type(cb), event) or event in vars(cb) or type(cb).__call__ is not Callback.__call__
 
 # %% ../../nbs/train/08_stock.ipynb #6061a2ee
+_PRECISIONS = WeakKeyDictionary[Callback, Precision]()  # each keeps its gradient scaler from fit to fit
+
+
 class Callbacks:
     "A learner's callbacks: how they are called, and what the stock ones among them ask for."
 
@@ -114,7 +118,7 @@ class Callbacks:
     def precision(self, default: Precision) -> Precision:
         if not (stock := self.of(MixedPrecision)):
             return default
-        return vars(stock[-1]).setdefault("_fastlm", Precision(stock[-1].amp_mode.value, **stock[-1].kwargs))
+        return _PRECISIONS.setdefault(stock[-1], Precision(stock[-1].amp_mode.value, **stock[-1].kwargs))
 
     def accum_steps(self, bs: int, default: int) -> int:
         if not (stock := self.of(GradientAccumulation)):
