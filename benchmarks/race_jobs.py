@@ -8,7 +8,7 @@ from transformers import set_seed
 
 from benchmarks.chats import instructions, only
 from fastlm import CausalLMDataLoaders, CausalLMLearner, causal_lm_learner, load_lm
-from fastlm.lm.own_text import own_texts
+from fastlm.lm.starting_model import self_generated_texts
 
 # "lr", "mom", "drop_mult", "warm_up" as a share of the steps, and "sampled_softmax"; empty for the defaults
 Recipe = dict[str, float]
@@ -33,7 +33,10 @@ def loaders(data: str, corpus: str, model: str, seed: int) -> CausalLMDataLoader
 def base_words(model: str) -> dict[str, list[str] | float]:
     "What forgetting is measured on, as in a review: the base's own samples, and its loss on them."
     lm = load_lm(model)
-    words = [lm.tokenizer.decode(own.row.targets, skip_special_tokens=True) for own in own_texts(lm, 8, 64, seed=0)]
+    words = [
+        lm.tokenizer.decode(own.row.targets, skip_special_tokens=True)
+        for own in self_generated_texts(lm, 8, 64, seed=0)
+    ]
     return {"words": words, "loss": lm.evaluate(words).loss}
 
 

@@ -103,13 +103,13 @@ def memory_of_a_fit(data: str, model: str, **options: Any) -> dict[str, float]:
     from fastai.callback.core import Callback, CancelFitException
 
     from fastlm import CausalLMDataLoaders, causal_lm_learner
-    from fastlm.runtime.distributed import local
+    from fastlm.runtime.distributed import local_shard
 
     def measure(cb: Callback) -> None:
         params, memory = list(cb.model.parameters()), psutil.Process().memory_info()
         moments = [value for state in cb.opt.state.values() for value in state.values() if hasattr(value, "nbytes")]
         tensors = [*params, *(p.grad for p in params if p.grad is not None), *moments]
-        found["tensors_mb"] = sum(local(tensor).nbytes for tensor in tensors) / 1e6
+        found["tensors_mb"] = sum(local_shard(tensor).nbytes for tensor in tensors) / 1e6
         found["private_mb"] = (memory.rss - memory.shared) / 1e6
         if cb.train_iter == 1:
             raise CancelFitException

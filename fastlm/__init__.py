@@ -26,17 +26,17 @@ _HOMES = {
     "GRUConfig": "models.gru_config",
     "Graded": "train.metrics",
     "Grades": "grades.grades",
-    "MicroBatch": "objectives.batches",
+    "MicroBatch": "objectives.objective",
     "Objective": "objectives.objective",
     "ParentSplitter": "text.splits",
     "Report": "data.report",
     "Review": "review.page",
     "SampleCallback": "train.samples",
-    "Score": "lm.scores",
+    "Score": "lm.token_scores",
     "cache_size": "tokens.cache",
     "causal_lm_learner": "train.factory",
     "clear_cache": "tokens.cache",
-    "compare_lms": "lm.comparing",
+    "compare_lms": "lm.causal_lm",
     "exact_match": "grades.graders",
     "gpt2_config": "models.loading",
     "load_lm": "lm.causal_lm",
@@ -50,10 +50,10 @@ __all__ = list(_HOMES)
 _EXPORTED = _HOMES | {
     "GRUBody": "models.gru",
     "GRUForCausalLM": "models.gru",
-    "Gelu": "kernels.gelu",
+    "Gelu": "kernels.switching",
     "Provenance": "saving.card",
     "Sampler": "kernels.loss",
-    "Source": "models.source",
+    "Source": "models.loading",
     "dropout": "kernels.dropout",
 }
 
@@ -69,12 +69,12 @@ if _TYPE_CHECKING:
     from .grades.grades import Grades as Grades
     from .lm.causal_lm import CausalLM as CausalLM
     from .lm.causal_lm import load_lm as load_lm
-    from .lm.comparing import compare_lms as compare_lms
+    from .lm.causal_lm import compare_lms as compare_lms
     from .lm.evaluation import Evaluation as Evaluation
-    from .lm.scores import Score as Score
+    from .lm.token_scores import Score as Score
     from .models.gru_config import GRUConfig as GRUConfig
     from .models.loading import gpt2_config as gpt2_config
-    from .objectives.batches import MicroBatch as MicroBatch
+    from .objectives.objective import MicroBatch as MicroBatch
     from .objectives.distill import Distill as Distill
     from .objectives.dpo import DPO as DPO
     from .objectives.grpo import GRPO as GRPO

@@ -34,7 +34,7 @@ from .runtime.basics import Options
 from .runtime.messages import notice
 from .text.decoding import ReadOptions
 from .text.reader import RECORD_READERS, kind_of
-from .text.shapes import fold
+from .text.records import fold_name
 from .text.spreadsheets import table_records
 from .tokens.tokenizers import Tokenizer, locate, open_tokenizer
 from .train.factory import causal_lm_learner
@@ -302,7 +302,7 @@ def _rows(data: Iterable[object] | str | Path, text_attr: str) -> list[object]:
     rows = [row for _, row in reader(path, options, Counter()) if isinstance(row, dict)]
     for row in rows:  # fastai's ColSplitter would take the text "False" for true
         if "is_valid" in row:
-            row["is_valid"] = FLAGS.get(fold(row["is_valid"]), row["is_valid"])
+            row["is_valid"] = FLAGS.get(fold_name(row["is_valid"]), row["is_valid"])
     return list(rows)
 
 

@@ -6,7 +6,7 @@
 __all__ = ['Grader', 'GRADERS', 'exact_match', 'same_number', 'token_f1', 'same_json', 'name_of', 'GraderError', 'check_grader',
            'score_of']
 
-# %% ../../nbs/grades/01_graders.ipynb #0ab96114
+# %% ../../nbs/grades/01_graders.ipynb #1912e248
 import copy
 import inspect
 import json
@@ -26,7 +26,7 @@ from ..tokens.prompts import Example
 
 # %% ../../nbs/grades/01_graders.ipynb #af7985b8
 def exact_match(answer: str, reference: str) -> bool:
-    "Whether the two are equal but for outer spaces and letter case."
+    "Return whether the two are equal but for outer spaces and letter case."
     return answer.strip().casefold() == reference.strip().casefold()
 
 # %% ../../nbs/grades/01_graders.ipynb #e411aa20
@@ -41,7 +41,7 @@ def _last_number(text: str) -> Decimal | None:
 
 
 def same_number(answer: str, reference: str) -> bool:
-    "Whether the last numbers in the two are equal. A text with no number equals nothing."
+    "Return whether the last numbers in the two are equal. A text with no number equals nothing."
     number = _last_number(answer)
     return number is not None and number == _last_number(reference)
 
@@ -60,7 +60,7 @@ def token_f1(answer: str, reference: str) -> float:
 
 # %% ../../nbs/grades/01_graders.ipynb #92ca3e31
 def _parsed(text: str) -> str:
-    "`text` in one spelling. Comparing Python's values instead would take `true` for 1."
+    "Return `text` in one spelling. Comparing Python's values instead would take `true` for 1."
 
     def number(digits: str) -> list[str]:
         return ["\0number", str(Fraction(digits if digits.lstrip("-").isdecimal() else float(digits)))]
@@ -69,7 +69,7 @@ def _parsed(text: str) -> str:
 
 
 def same_json(answer: str, reference: str) -> bool:
-    "Whether the two are equal once parsed. A text that is not JSON equals nothing."
+    "Return whether the two are equal once parsed. A text that is not JSON equals nothing."
     try:
         return _parsed(answer) == _parsed(reference)
     except (ValueError, OverflowError, RecursionError):
@@ -115,7 +115,7 @@ def check_grader(grader: Grader) -> None:
 
 
 def score_of(grader: Grader, answer: str, example: Example, place: str) -> float:
-    "What `grader` gives `answer`, which errors call `place`. Of several right answers, the best score counts."
+    "Return what `grader` gives `answer`, which errors call `place`. Of several right answers, the best score counts."
     references = [example.reference, *example.alternatives]
     return max(_score(grader, answer, replace(example, reference=reference), place) for reference in references)
 

@@ -4,16 +4,18 @@
 
 # %% auto #0
 __all__ = ['LARGE_BATCH', 'LogitGrads', 'gpu_logit_grads', 'scored_places', 'head_loss', 'TokenScores', 'logit_scores',
-           'head_scores', 'head_logprobs', 'Sampler']
+           'head_scores', 'head_logprobs', 'Sampler', 'in_chunks', 'Head']
 
-# %% ../../nbs/kernels/01_loss.ipynb #32aa3a4b
+# %% ../../nbs/kernels/01_loss.ipynb #40458720
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ..data.layouts import IGNORE
 from ..runtime.basics import Context
@@ -24,11 +26,11 @@ LARGE_BATCH = 2048  # tokens; above it, a CPU gives up some speed to save memory
 
 
 def _on_cpu(tensor: Tensor) -> bool:
-    return not capabilities(tensor.device).runs_ahead  # tests replace this to take the GPU's path without one
+    return not capabilities(tensor.device).is_async  # tests replace this to take the GPU's path without one
 
 
 def _ready(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
-    "An equivalent head, in the format and size that suit the products."
+    "Return an equivalent head, in the format and size that suit the products."
     device, n = weight.device.type, len(weight)
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
     if _on_cpu(weight) and dtype.itemsize > 2:
@@ -45,7 +47,7 @@ def _ready(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
 
 
 def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
-    "The logits of each chunk of `hidden` under a `_ready` head; valid until the next."
+    "Yield the logits of each chunk of `hidden` under a `_ready` head; valid until the next."
     bits = 27 if not _on_cpu(hidden) else 25 if len(hidden) <= LARGE_BATCH else 24
     most = max(1, (1 << bits) // len(weight))
     size = -(-len(hidden) // max(1, -(-len(hidden) // most)))
@@ -67,7 +69,7 @@ LogitGrads = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def gpu_logit_grads(logits: Tensor, targets: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
-    "Each token's loss, and its gradient times its factor in the format of `logits`, which are used up."
+    "Return each token's loss, and its gradient times its factor in the format of `logits`, which are used up."
     (top, best), chances = logits.max(1, keepdim=True), logits.softmax(1, dtype=torch.float32)
     losses = top.float() - logits.gather(1, targets) - chances.gather(1, best).log()  # the target's may underflow
     at_target = ((chances.gather(1, targets) - 1) * factors).to(logits.dtype)
@@ -88,7 +90,7 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> Non
 def _cpu_logit_grads(
     logits: Tensor, targets: Tensor, hidden: Tensor, weight: Tensor, bias: Tensor | None
 ) -> list[Tensor]:
-    "Each token's loss, its gradient in place of `logits`, and what that is still to be divided by."
+    "Return each token's loss, its gradient in place of `logits`, and what that is still to be divided by."
     bits = 1 / math.log(2)  # exp2 is quicker than exp
     shift, blocks = -bits * logits.gather(1, targets), logits.split(max(1024, (1 << 20) // len(logits)), 1)
     sums = torch.stack([torch.add(shift, b, alpha=bits, out=b).exp2_().sum(1, keepdim=True) for b in blocks]).sum(0)
@@ -167,7 +169,7 @@ class _HeadLoss(torch.autograd.Function):
 
 
 def scored_places(targets: Tensor, sparse: bool = False) -> Tensor | None:
-    "Where flat `targets` are scored; None for all. On a GPU that means a wait, so only if `sparse`."
+    "Return the indices of scored `targets`, or None for all. On a GPU that syncs, so it needs `sparse`."
     if not sparse and not _on_cpu(targets):
         return None
     places = (targets != IGNORE).nonzero()[:, 0]
@@ -183,7 +185,7 @@ def head_loss(
     logit_grads: LogitGrads = gpu_logit_grads,
     sparse: bool = False,
 ) -> Tensor:
-    "The mean cross-entropy of the linear head's logits over the scored `targets`; 0 if there are none."
+    "Return the mean cross-entropy of the linear head's logits over the scored `targets`; 0 if there are none."
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
     if (places := scored_places(targets, sparse)) is not None:
         hidden, targets = hidden[places], targets[places]
@@ -223,14 +225,14 @@ class TokenScores(NamedTuple):
 
 
 def logit_scores(logits: Tensor, targets: Tensor, k: int = 0) -> TokenScores:
-    "The scores of flat `targets`, with the `k` best guesses at each."
+    "Return the scores of flat `targets`, with the `k` best guesses at each."
     return TokenScores(
         *_pick(logits.detach().to(torch.float32, copy=_on_cpu(logits)), targets, min(k, logits.shape[1]))
     )
 
 
 def head_scores(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, k: int = 0) -> TokenScores:
-    "`logit_scores` for flat `hidden` states under a linear head."
+    "Return `logit_scores` for flat `hidden` states under a linear head."
     k, (weight, bias) = min(k, len(weight)), _ready(weight, bias)
     with torch.autocast(hidden.device.type, enabled=False):
         parts = [_pick(logits, targets[rows], k) for rows, logits in _chunks(hidden.to(weight.dtype), weight, bias)]
@@ -254,7 +256,7 @@ class _HeadLogprobs(torch.autograd.Function):
 
 
 def head_logprobs(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
-    "The log-probability of each of `targets`, and 0 where none is scored."
+    "Return the log-probability of each of `targets`, and 0 where none is scored."
     hidden, flat = hidden.flatten(0, -2), targets.flatten()
     places = scored_places(flat, sparse=True)
     if places is None:
@@ -271,7 +273,7 @@ class Sampler:
         self.common[counts.argsort(descending=True, stable=True)[:n_common]] = True
 
     def __call__(self, weight: Tensor, bias: Tensor | None, targets: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
-        "A smaller head, and `targets` as its rows."
+        "Return a smaller head, and `targets` as its rows."
         sure, ids = self.common.clone(), targets.cpu()
         sure[ids[ids != IGNORE]] = True
         rest = (~sure).nonzero()[:, 0]
@@ -282,3 +284,73 @@ class Sampler:
         lift[-self.n_drawn :] = math.log(len(rest) / self.n_drawn)
         renumbered = (sure.cumsum(0) - 1)[ids.clamp(min=0)].where(ids != IGNORE, IGNORE)
         return weight.index_select(0, rows), lift if bias is None else bias[rows] + lift, renumbered.to(targets.device)
+
+# %% ../../nbs/kernels/01_loss.ipynb #a80d365a
+def in_chunks(work: Callable[..., Tensor], n_ids: int, *tensors: Tensor) -> Tensor:
+    "Apply `work`, which makes `n_ids` logits a token, to `tensors` a chunk of tokens at a time."
+    size = max(1, (1 << (27 if capabilities(tensors[0].device).is_async else 24)) // n_ids)
+    if len(tensors[0]) <= size:
+        return work(*tensors)
+    chunks = zip(*(tensor.split(size) for tensor in tensors))
+    return torch.cat([checkpoint(work, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks])
+
+# %% ../../nbs/kernels/01_loss.ipynb #ca6de096
+@dataclass
+class Head:
+    "A linear layer whose output is multiplied by `scale`, and then held within ±`cap`."
+
+    weight: Tensor
+    bias: Tensor | None = None
+    scale: float = 1.0
+    cap: float | None = None
+
+    def at(self, temperature: float) -> "Head":
+        "Return the head whose logits are this one's over `temperature`."
+        return replace(self, scale=self.scale / temperature, cap=self.cap and self.cap / temperature)
+
+    def _linear(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        "Inputs, weight and bias of a plain linear layer that gives the scaled logits."
+        if self.scale == 1:
+            return hidden, self.weight, self.bias
+        return hidden * self.scale, self.weight, None if self.bias is None else self.bias * self.scale
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = nn.functional.linear(*self._linear(hidden.to(self.weight.dtype))).float()
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+    def logprobs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        "Return the log-probability of each of `targets`, and 0 where none is scored."
+        if self.cap is None:
+            return head_logprobs(*self._linear(hidden), targets)
+
+        def of_chunk(states: Tensor, ids: Tensor) -> Tensor:
+            return -nn.functional.cross_entropy(self.logits(states), ids, reduction="none")
+
+        scored = targets != IGNORE
+        logprobs = in_chunks(of_chunk, len(self.weight), hidden.flatten(0, -2)[scored.flatten()], targets[scored])
+        return logprobs.new_zeros(targets.shape).masked_scatter(scored, logprobs)
+
+    def mean_loss(
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        loss_scale: Tensor | None = None,
+        sampler: Sampler | None = None,
+        logit_grads: LogitGrads = gpu_logit_grads,
+        sparse: bool = False,
+    ) -> Tensor:
+        "Return the mean cross-entropy. The fused loss makes its gradients at once, so it needs the `loss_scale` now."
+        if self.cap is not None:
+            return -self.logprobs(hidden, targets).sum() / (targets != IGNORE).sum().clamp(min=1)
+        hidden, weight, bias = self._linear(hidden)
+        if sampler:
+            weight, bias, targets = sampler(weight, bias, targets)
+        return head_loss(hidden, weight, bias, targets, loss_scale, logit_grads, sparse)
+
+    def scores(self, hidden: Tensor, targets: Tensor, k: int = 0) -> TokenScores:
+        "Score flat `targets` from their `hidden` states."
+        if self.cap is None:
+            return head_scores(*self._linear(hidden), targets, k)
+        size = max(1, (1 << 24) // len(self.weight))
+        chunks = zip(hidden.split(size), targets.split(size))
+        return TokenScores.joined(logit_scores(self.logits(states), ids, k) for states, ids in chunks)

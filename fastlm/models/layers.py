@@ -13,8 +13,8 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 from torch import nn
 
-from .loading import text_modules, unwrapped
-from ..runtime.basics import setting
+from .loading import text_modules, unwrap_peft
+from ..runtime.basics import temporary_attrs
 from ..runtime.messages import option
 
 # %% ../../nbs/models/05_layers.ipynb #a176e871
@@ -29,8 +29,8 @@ def blocks_of(model: nn.Module) -> nn.ModuleList:
 
 
 def layer_groups(model: nn.Module) -> list[list[nn.Parameter]]:
-    "The parameters to train, from the lowest rate to the highest; each in one group."
-    base = unwrapped(model)
+    "Return the parameters to train, from the lowest rate to the highest; each in one group."
+    base = unwrap_peft(model)
     if hasattr(base, "reshard"):  # after a forward pass, a sharded model shows gathered copies of its weights
         base.reshard()
     blocks = blocks_of(base)
@@ -62,7 +62,7 @@ def layer_groups(model: nn.Module) -> list[list[nn.Parameter]]:
 
 # %% ../../nbs/models/05_layers.ipynb #424bab92
 def dropout_rates(model: nn.Module, adapters: bool = False) -> Iterator[tuple[str, nn.Module, str]]:
-    "Each dropout rate: its full name, its module and its attribute."
+    "Yield each dropout rate: its full name, its module and its attribute."
     for name, module in model.named_modules():
         if "lora_dropout" in name and not adapters:
             continue
@@ -75,10 +75,10 @@ def dropout_rates(model: nn.Module, adapters: bool = False) -> Iterator[tuple[st
 
 @contextmanager
 def without_dropout(model: nn.Module) -> Iterator[None]:
-    "No dropout for a while, in a model that otherwise goes on training."
+    "Switch dropout off for a while, in a model that otherwise goes on training."
     with ExitStack() as stack:
         for _, module, key in list(dropout_rates(model, adapters=True)):
-            stack.enter_context(setting(module, **{key: 0.0}))
+            stack.enter_context(temporary_attrs(module, **{key: 0.0}))
         yield
 
 

@@ -6,7 +6,7 @@
 __all__ = ['Model', 'n_rows', 'untrained_ids', 'note_reserved_ids', 'known_template', 'spellings', 'set_special_ids', 'stop_ids',
            'add_stop_id', 'fit_vocabulary']
 
-# %% ../../nbs/models/03_vocabulary.ipynb #e897960e
+# %% ../../nbs/models/03_vocabulary.ipynb #8896cbbf
 from collections.abc import Iterable
 from typing import TypeAlias
 
@@ -14,9 +14,9 @@ import torch
 from transformers import GenerationConfig, PretrainedConfig, PreTrainedModel
 
 from ..runtime.basics import Options
-from ..runtime.devices import own_random_state
+from ..runtime.devices import fork_rng
 from ..runtime.messages import InputError, notice
-from ..tokens.fast_bpe import byte_symbols
+from ..tokens.encoder import byte_symbols
 from ..tokens.tokenizers import Tokenizer, backend_of, encode, hub_options, id_count, open_tokenizer
 
 # %% ../../nbs/models/03_vocabulary.ipynb #c3413441
@@ -28,7 +28,7 @@ def n_rows(model: Model) -> int:
 
 
 def untrained_ids(model: Model) -> list[int]:
-    "The ids that `model` was given rows for, and that its checkpoint never saw."
+    "Return the ids that `model` was given rows for, and that its checkpoint never saw."
     return sorted(getattr(model, "_fastlm_untrained", ()))
 
 
@@ -42,7 +42,7 @@ def note_reserved_ids(model: Model, ids: Iterable[int], spare: Iterable[int]) ->
 
 
 def known_template(model: Model) -> str | None:
-    "The chat template that `model` was trained with; None unless it is a chat model."
+    "Return the chat template that `model` was trained with; None unless it is a chat model."
     return getattr(model, "_fastlm_template", None)
 
 
@@ -65,7 +65,7 @@ def _is_byte_level(tokenizer: Tokenizer) -> bool:
 
 
 def spellings(new: Tokenizer, old: Tokenizer) -> dict[int, list[int]]:
-    "For each id of `new`, the ids of `old` that spell the same."
+    "Map each id of `new` to the ids of `old` that spell the same text."
     known, added, symbols = old.get_vocab(), new.get_added_vocab(), set(byte_symbols())
     bytewise, alike = _is_byte_level(new) and _is_byte_level(old), _is_byte_level(new) == _is_byte_level(old)
     roles = {getattr(new, role): getattr(old, role) for role in ("unk_token_id", "bos_token_id", "eos_token_id")}
@@ -84,7 +84,7 @@ def spellings(new: Tokenizer, old: Tokenizer) -> dict[int, list[int]]:
 
 # %% ../../nbs/models/03_vocabulary.ipynb #9834fb42
 def _tables(model: Model) -> list[torch.Tensor]:
-    "The tensors with a row for each id; tied ones once."
+    "Return the tensors with a row for each id; tied ones once."
     head = model.get_output_embeddings()
     tensors = [model.get_input_embeddings().weight, getattr(head, "weight", None), getattr(head, "bias", None)]
     return list({id(tensor): tensor for tensor in tensors if tensor is not None}.values())
@@ -94,7 +94,7 @@ def _tables(model: Model) -> list[torch.Tensor]:
 def _rebuild(model: Model, size: int, sources: dict[int, list[int]], keep: int) -> None:
     "Resize to `size` rows: the first `keep` stay, those in `sources` are means of old rows, the rest the mean of all."
     old = [table.clone() for table in _tables(model)]
-    with own_random_state(model.device):
+    with fork_rng(model.device):
         model.resize_token_embeddings(size, mean_resizing=False)
     for before, table in zip(old, _tables(model), strict=True):
         table[keep:] = before.mean(0)
@@ -104,12 +104,12 @@ def _rebuild(model: Model, size: int, sources: dict[int, list[int]], keep: int) 
 
 # %% ../../nbs/models/03_vocabulary.ipynb #16991a61
 def set_special_ids(config: PretrainedConfig | GenerationConfig, tokenizer: Tokenizer) -> None:
-    "A pad id stays unset: in some models it names a row that gets no gradient, and ours may be the end of text."
+    "Copy the start and end ids to `config`. The pad id stays unset, as some models freeze that id's row."
     config.eos_token_id, config.bos_token_id, config.pad_token_id = tokenizer.eos_token_id, tokenizer.bos_token_id, None
 
 
 def stop_ids(model: Model) -> list[int]:
-    "The tokens at which `model` stops generating."
+    "Return the tokens at which `model` stops generating."
     ids = model.generation_config.eos_token_id
     return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 

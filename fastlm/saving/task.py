@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['Task']
 
-# %% ../../nbs/saving/02_task.ipynb #71056a04
+# %% ../../nbs/saving/02_task.ipynb #efb1ab5a
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..data.loader import TokenLoader
 from ..runtime.basics import Options, from_keywords
-from ..runtime.messages import notice, some
-from ..text.files import Found, file_digests
+from ..runtime.messages import first_few, notice
+from ..text.files import FileList, file_digests
 from ..text.sources import DataSource, DataSpec
 
 # %% ../../nbs/saving/02_task.ipynb #9be6bd00
@@ -40,9 +40,9 @@ class Task:
         return replace(cls(**stored), spec=DataSpec(**stored["spec"]))
 
     def note_if_trained_on(self, source: DataSource) -> None:
-        if not isinstance(source.content, Found):
+        if not isinstance(source.content, FileList):
             return
         digests = zip(source.content.files, file_digests(source.content))
         names = [os.path.basename(path) for path, digest in digests if digest in self.files]
         if names:
-            notice(f"The model was trained on {some(names)}, so these figures flatter it.")
+            notice(f"The model was trained on {first_few(names)}, so these figures flatter it.")

@@ -8,7 +8,7 @@ __all__ = ['Tokenizer', 'TokenizerLike', 'Stages', 'surely_exceeds', 'repair', '
            'same_vocabulary', 'encode', 'decode', 'added_bos', 'with_start', 'opening_ids', 'start_id', 'is_literal',
            'encoding_digest', 'steps_of', 'is_plain_bpe']
 
-# %% ../../nbs/tokens/01_tokenizers.ipynb #903d190b
+# %% ../../nbs/tokens/01_tokenizers.ipynb #fefcdccd
 import hashlib
 import json
 import os
@@ -22,8 +22,8 @@ from tokenizers import decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from ..runtime.basics import Options
-from ..runtime.folder import finish_save
-from ..runtime.messages import InputError, is_windows_path, not_found, notice, some
+from ..runtime.messages import InputError, first_few, is_windows_path, not_found, notice
+from ..runtime.model_folder import finish_save
 from ..text.reader import MARKER
 
 # %% ../../nbs/tokens/01_tokenizers.ipynb #1a421234
@@ -33,12 +33,12 @@ _ENDS = (MARKER, "</s>", "<eos>")
 
 
 def surely_exceeds(tokenizer: Tokenizer, n: int) -> bool:
-    "True only if `tokenizer` has over `n` tokens. It may miss added tokens, to save a copy of the vocabulary."
+    "Return True only if `tokenizer` has over `n` tokens. Added ones may be missed, to save copying them."
     return (backend := backend_of(tokenizer)) is not None and backend.get_vocab_size(False) > n
 
 
 def _known(tokenizer: Tokenizer, tokens: set[str]) -> set[str]:
-    "Those of `tokens` that have an id of their own."
+    "Return those of `tokens` that have an id of their own."
     if (backend := backend_of(tokenizer)) is None:
         return tokens.intersection(tokenizer.get_vocab())
     return {token for token in tokens if backend.token_to_id(token) is not None}
@@ -87,12 +87,12 @@ def repair(tokenizer: Tokenizer) -> None:
 
 
 def backend_of(tokenizer: Tokenizer) -> Backend | None:
-    "The Rust tokenizer inside, if there is one."
+    "Return the Rust tokenizer inside, if there is one."
     return getattr(tokenizer, "backend_tokenizer", None)
 
 # %% ../../nbs/tokens/01_tokenizers.ipynb #f575b60a
 def byte_level(model: models.Model) -> Backend:
-    "A tokenizer that treats text as GPT-2's does."
+    "Return a tokenizer that treats text as GPT-2's does."
     backend = Backend(model)
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     return backend
@@ -106,7 +106,7 @@ def _from_bare_files(path: Path, options: Options) -> Tokenizer:
     if len(whole or pairs) != 1:
         raise InputError(
             f"{path} holds {len(whole or pairs)} tokenizers, and one is needed: tokenizer.json, or vocab.json and "
-            f"merges.txt. Found: {some(sorted(os.listdir(path)), 8)}."
+            f"merges.txt. Found: {first_few(sorted(os.listdir(path)), 8)}."
         )
     try:
         backend = Backend.from_file(str(whole[0])) if whole else byte_level(models.BPE.from_file(*map(str, pairs[0])))
@@ -120,7 +120,7 @@ def _from_bare_files(path: Path, options: Options) -> Tokenizer:
 
 # %% ../../nbs/tokens/01_tokenizers.ipynb #673132a8
 def locate(name: str | Path) -> str:
-    "`name` as transformers takes it, refusing a path that does not exist rather than asking the hub for it."
+    "Return `name` as transformers takes it, refusing a path that does not exist rather than asking the hub for it."
     path = os.path.expanduser(name)
     looks_local = path.startswith((".", "/")) or path.count("/") > 1 or is_windows_path(path)
     if not os.path.exists(path) and (isinstance(name, Path) or looks_local):
@@ -147,7 +147,7 @@ def rate_limits(name: str) -> Iterator[None]:
 
 
 def hub_options(options: Options) -> Options:
-    "Those of `from_pretrained`'s `options` that say where to find the files."
+    "Return those of `from_pretrained`'s `options` that say where to find the files."
     return {
         key: options[key]
         for key in options.keys()
@@ -156,7 +156,7 @@ def hub_options(options: Options) -> Options:
 
 # %% ../../nbs/tokens/01_tokenizers.ipynb #24ae845d
 def open_tokenizer(name: str | Path, **options: object) -> Tokenizer:
-    "The tokenizer at `name`, as it was saved. Code that comes with it runs only under `trust_remote_code=True`."
+    "Return the tokenizer at `name`, as it was saved. Code that comes with it runs only under `trust_remote_code=True`."
     path = Path(name := locate(name))
     trust = options.pop("trust_remote_code", False)
     usual = any(any(path.glob(pattern)) for pattern in ("tokenizer.json", "vocab.*", "*.model"))
@@ -172,7 +172,7 @@ def open_tokenizer(name: str | Path, **options: object) -> Tokenizer:
 
 
 def load_tokenizer(tokenizer: TokenizerLike, options: Options | None = None) -> Tokenizer:
-    "A repaired tokenizer from a hub name, a folder or a tokenizer."
+    "Return a repaired tokenizer from a hub name, a folder or a tokenizer."
     if isinstance(tokenizer, str | Path):
         tokenizer = open_tokenizer(tokenizer, **options or {})
     elif options:
@@ -190,12 +190,12 @@ def load_tokenizer(tokenizer: TokenizerLike, options: Options | None = None) -> 
 
 # %% ../../nbs/tokens/01_tokenizers.ipynb #e00e8e07
 def id_count(tokenizer: Tokenizer) -> int:
-    "The embedding rows that `tokenizer` needs."
+    "Return the embedding rows that `tokenizer` needs."
     return max(tokenizer.get_vocab().values()) + 1
 
 
 def vocab_digest(tokenizer: Tokenizer) -> str:
-    "A short name for the mapping from tokens to ids."
+    "Return a short name for the mapping from tokens to ids."
     return hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -204,45 +204,45 @@ def same_vocabulary(first: Tokenizer, second: Tokenizer) -> bool:
 
 
 def encode(tokenizer: Tokenizer, text: str) -> list[int]:
-    "The ids of `text` alone: nothing added and nothing cut."
+    "Return the ids of `text` alone: nothing added and nothing cut."
     return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
 
 def decode(tokenizer: Tokenizer, ids: Iterable[int], markers: bool = True) -> str:
-    "The text of `ids`, with no tidying of spaces."
+    "Return the text of `ids`, with no tidying of spaces."
     return tokenizer.decode(
         [int(i) for i in ids if i >= 0], skip_special_tokens=not markers, clean_up_tokenization_spaces=False
     )
 
 
 def added_bos(tokenizer: Tokenizer) -> list[int]:
-    "The start token in a list, if `tokenizer` puts one before a text by itself."
+    "Return the start token in a list, if `tokenizer` puts one before a text by itself."
     plain, full = encode(tokenizer, "a"), tokenizer("a")["input_ids"]
     return full[:1] if len(full) > len(plain) and full[0] == tokenizer.bos_token_id else []
 
 
 def with_start(start: list[int], ids: list[int]) -> list[int]:
-    "`ids` after the `start` token, unless the text had it already."
+    "Return `ids` after the `start` token, unless the text had it already."
     return ids if ids[:1] == start else start + ids
 
 
 def opening_ids(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
-    "What the model is given for a prompt with these `ids`, which may be none."
+    "Return the ids that the model is given for a prompt with these `ids`, which may be none."
     return with_start(added_bos(tokenizer), ids) or [start_id(tokenizer)]
 
 
 def start_id(tokenizer: Tokenizer) -> int:
-    "The token that comes just before a document in training."
+    "Return the token that comes just before a document in training."
     return [*added_bos(tokenizer), tokenizer.eos_token_id][0]
 
 # %% ../../nbs/tokens/01_tokenizers.ipynb #463971b2
 def is_literal(tokenizer: Tokenizer) -> bool:
-    "Whether special tokens in a text are encoded as plain text."
+    "Return whether special tokens in a text are encoded as plain text."
     return bool(getattr(tokenizer, "split_special_tokens", False))
 
 
 def encoding_digest(tokenizer: Tokenizer) -> str:
-    "A name for everything that decides the ids."
+    "Return a name for everything that decides the ids."
     if (backend := backend_of(tokenizer)) is not None:
         text = backend.to_str()
         spec = text[text.index('"added_tokens"') :]  # truncation and padding come before
@@ -264,7 +264,7 @@ def _flat(step: dict[str, Any] | None, key: str) -> Stages:
 
 
 def steps_of(backend: Backend) -> tuple[Stages, Stages]:
-    "The normalizers and the pre-tokenizers of `backend`, found without writing out its vocabulary."
+    "Return the normalizers and the pre-tokenizers of `backend`, found without writing out its vocabulary."
     bare = Backend(models.BPE())
     bare.normalizer, bare.pre_tokenizer = backend.normalizer, backend.pre_tokenizer
     spec = json.loads(bare.to_str())

@@ -15,7 +15,7 @@ from ..runtime.basics import Options
 
 # %% ../../nbs/train/05_defaults.ipynb #ff532ae1
 def default_settings(lm: CausalLM, layout: Layout | None = None, own_groups: bool = False) -> Options:
-    "The Learner's keywords that suit `lm` and its data. With `own_groups`, the layer groups are the user's."
+    "Return the Learner's keywords that suit `lm` and its data. With `own_groups`, the layer groups are the user's."
     settings = _for_model(lm, layout)
     if own_groups and isinstance(settings["lr"], list):
         settings["lr"] = slice(3e-3)
@@ -23,7 +23,7 @@ def default_settings(lm: CausalLM, layout: Layout | None = None, own_groups: boo
 
 
 def _adapter_factor(model: Model) -> float:
-    "Under Adam, adapters with a larger alpha move a model further at the same rate."
+    "Return the factor on the rate that makes up for a larger LoRA alpha, which moves a model further."
     return min(1, 16 / getattr(model.active_peft_config, "lora_alpha", 16)) ** 0.5
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MetricFunc', 'is_finding_lr', 'scored_only', 'TokenMetric', 'Graded', 'token_metrics', 'Validation']
 
-# %% ../../nbs/train/04_metrics.ipynb #54d360ad
+# %% ../../nbs/train/04_metrics.ipynb #0adf646c
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
@@ -26,15 +26,15 @@ from ..data.loader import TokenLoader
 from ..grades.graders import Grader, check_grader, name_of
 from ..lm.causal_lm import CausalLM, answerer_of, graded
 from ..lm.evaluation import perplexity_of
-from ..runtime.devices import capabilities, own_random_state
-from ..runtime.distributed import gathered, summed
+from ..runtime.devices import capabilities, fork_rng
+from ..runtime.distributed import all_gather, all_reduce_sum
 from ..runtime.messages import check_counts, printable
-from ..saving.card import spoken_names
-from .sharding import share_of
+from ..saving.card import display_names
+from .sharding import local_share
 
 # %% ../../nbs/train/04_metrics.ipynb #ed3c1e16
 def is_finding_lr(learn: Learner) -> bool:
-    "Whether `lr_find` is at work, so that nothing of this fit will last or is worth recording."
+    "Return whether `lr_find` is at work, so that nothing of this fit will last or is worth recording."
     return any(isinstance(cb, LRFinder) for cb in learn.cbs)
 
 
@@ -42,7 +42,7 @@ MetricFunc: TypeAlias = Callable[[Tensor, Tensor], Tensor | float]
 
 
 def scored_only(learn: Learner) -> tuple[Tensor, Tensor]:
-    "The logits and targets of the scored positions, as fastai's metrics expect a batch of classes."
+    "Return the logits and targets of the scored positions, as fastai's metrics expect a batch of classes."
     scored = learn.yb[0] != IGNORE
     return learn.pred[scored], learn.yb[0][scored]
 
@@ -83,7 +83,7 @@ class TokenMetric(Metric):
 
     @property
     def value(self) -> float | None:
-        total, count = summed(torch.zeros(2, dtype=torch.float64) + torch.as_tensor(self.sums).cpu()).tolist()
+        total, count = all_reduce_sum(torch.zeros(2, dtype=torch.float64) + torch.as_tensor(self.sums).cpu()).tolist()
         if not count:
             return None
         return perplexity_of(total / count) if self.in_logs else total / count
@@ -108,8 +108,8 @@ class Graded(Metric):
         "Try the options on one token, so that a mistake in them shows before the first step."
         answerer = answerer_of(lm, self.options)
         limits = [] if answerer.choices else [1]
-        with own_random_state(lm.model.device):
-            answerer.drafts([answerer.prompt_ids("?")], limits=limits)
+        with fork_rng(lm.model.device):
+            answerer.completions([answerer.prompt_ids("?")], limits=limits)
 
     def reset(self) -> None:
         self._mean: float | None = None
@@ -118,10 +118,10 @@ class Graded(Metric):
         if learn.training or self._mean is not None:
             return
         dl = learn.dl if isinstance(learn.dl, TokenLoader) else learn.dls.valid
-        examples = share_of(examples_in(dl.dataset, self.n), learn.lm.model)
-        with own_random_state(dl.device):
+        examples = local_share(examples_in(dl.dataset, self.n), learn.lm.model)
+        with fork_rng(dl.device):
             scores = graded(learn.lm, examples, self.grader, self.options).table.score.tolist()
-        everyones = list(chain.from_iterable(gathered(scores)))
+        everyones = list(chain.from_iterable(all_gather(scores)))
         self._mean = float(np.mean(everyones)) if everyones else None
 
     @property
@@ -148,4 +148,4 @@ class Validation(L):
         if len(self.names) != len(self):
             return repr(list(self))
         values = (f"{value:.4f}" if isinstance(value, float) else str(value) for value in self)
-        return printable("[" + ", ".join(map(" ".join, zip(spoken_names(self.names), values))) + "]")
+        return printable("[" + ", ".join(map(" ".join, zip(display_names(self.names), values))) + "]")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Rates', 'Groups', 'GuardedOptimizer', 'FusedAdamW', 'gradient_norm', 'update']
 
-# %% ../../nbs/train/01_optimizer.ipynb #53a19434
+# %% ../../nbs/train/01_optimizer.ipynb #ef7a41b5
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Protocol, TypeAlias, cast, runtime_checkable
@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from ..runtime.devices import capabilities
-from ..runtime.distributed import is_sharded, local, summed
+from ..runtime.distributed import all_reduce_sum, is_sharded, local_shard
 
 # %% ../../nbs/train/01_optimizer.ipynb #fadf8c88
 @runtime_checkable
@@ -64,10 +64,10 @@ class FusedAdamW(Optimizer):
         for (lr, mom, sqr_mom, eps, wd), params in alike.items():
             states = [self._moments(p) for p in params]
             adamw(
-                [local(p) for p in params],
-                [local(cast(Tensor, p.grad)) for p in params],
-                [local(state["grad_avg"]) for state in states],
-                [local(state["sqr_avg"]) for state in states],
+                [local_shard(p) for p in params],
+                [local_shard(cast(Tensor, p.grad)) for p in params],
+                [local_shard(state["grad_avg"]) for state in states],
+                [local_shard(state["sqr_avg"]) for state in states],
                 [],
                 [state["step"] for state in states],
                 fused=True,
@@ -89,9 +89,11 @@ class FusedAdamW(Optimizer):
 
 # %% ../../nbs/train/01_optimizer.ipynb #4ca53667
 def gradient_norm(grads: list[Tensor]) -> Tensor:
-    "The length of all `grads` as one vector."
-    norm = torch.nn.utils.get_total_norm([g.norm(dim=-1) if g.is_cpu and g.dim() > 1 else g for g in map(local, grads)])
-    return summed(norm.square()).sqrt() if any(map(is_sharded, grads)) else norm
+    "Return the length of all `grads` as one vector."
+    norm = torch.nn.utils.get_total_norm(
+        [g.norm(dim=-1) if g.is_cpu and g.dim() > 1 else g for g in map(local_shard, grads)]
+    )
+    return all_reduce_sum(norm.square()).sqrt() if any(map(is_sharded, grads)) else norm
 
 # %% ../../nbs/train/01_optimizer.ipynb #93def4b0
 def update(optimizer: Optimizer, most: float | None, weight: Tensor | None, device: torch.device) -> Tensor:
@@ -107,6 +109,6 @@ def update(optimizer: Optimizer, most: float | None, weight: Tensor | None, devi
         if most:
             factor = (most / (norm + 1e-6)).clamp(max=1)
             for p in params:
-                local(p.grad).mul_(factor)
+                local_shard(p.grad).mul_(factor)
         optimizer.step()
     return bad

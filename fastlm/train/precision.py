@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Precision', 'unscaled']
 
-# %% ../../nbs/train/02_precision.ipynb #c9206c55
+# %% ../../nbs/train/02_precision.ipynb #1492dcb3
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -34,7 +34,7 @@ class Precision:
         return vars(self) | {"_scalers": None}  # they belong to this machine's devices
 
     def on(self, device: torch.device) -> str:
-        "The format to use on `device`."
+        "Return the format to use on `device`."
         able = capabilities(device)
         if self.asked == "auto":
             return able.half_formats[0] if able.half_by_default else "fp32"
@@ -64,7 +64,7 @@ class Precision:
         return nullcontext() if name == "fp32" else torch.autocast(device.type, DTYPES[name])
 
     def scaler(self, device: torch.device) -> torch.amp.GradScaler | None:
-        "One for all fits, since a new one would skip its first steps to find the scale again."
+        "Return the gradient scaler, if fp16 needs one. Fits share it, since a new one skips its first steps."
         if self.on(device) != "fp16":
             return None
         self._scalers = self._scalers or {}
@@ -73,7 +73,7 @@ class Precision:
 # %% ../../nbs/train/02_precision.ipynb #5d9de712
 @contextmanager
 def unscaled(scaler: torch.amp.GradScaler | None, optimizer: Optimizer) -> Iterator[None]:
-    "The gradients of `optimizer` without the loss scale, which is updated afterwards."
+    "Yield the gradients of `optimizer` without the loss scale, which is updated afterwards."
     params = [p for group in optimizer.param_lists for p in group if p.grad is not None]
     if scaler is None or not params:
         yield

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['upgraded_fit', 'released_differences', 'why_corpus_differs', 'return_to_earlier_defaults']
 
-# %% ../../nbs/upgrades/03_checkpoints.ipynb #4fca2e98
+# %% ../../nbs/upgrades/03_checkpoints.ipynb #04f21ac9
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -17,15 +17,15 @@ from fastai.learner import Learner
 
 from ..data.layouts import Layout
 from ..lm.causal_lm import CausalLM
+from ..models.loading import same_weights, source_of
 from ..models.lora import has_adapters
-from ..models.source import same_weights, source_of
 from ..runtime.basics import Options
 from ..runtime.messages import notice
 from ..tokens.packs import REVISION
 
 # %% ../../nbs/upgrades/03_checkpoints.ipynb #c9a1e0ac
 def upgraded_fit(saved: Options) -> Options:
-    "The record of one fit, as today's checkpoints have it."
+    "Return the record of one fit, as today's checkpoints have it."
     schedule = dict(saved["schedule"])
     if "objective" not in schedule and schedule.get("beta"):
         schedule["objective"] = f"DPO(beta={schedule['beta']})"
@@ -51,7 +51,7 @@ def why_corpus_differs(state: Options, layout: Layout) -> str:
 
 # %% ../../nbs/upgrades/03_checkpoints.ipynb #6e699a5f
 def _earlier_rate(learn: Learner, version: int) -> float:
-    "The default rate of the release that wrote this format `version`."
+    "Return the default rate of the release that wrote this format `version`."
     if has_adapters(learn.lm.model) and version < 3:
         return 1e-4 if learn.dls.train.dataset.n_sides == 2 else 1e-3  # at any rank and width
     return 1e-4 if version == 1 and learn.lr == 2e-4 else learn.lr
@@ -62,7 +62,7 @@ def _schedulers(learn: Learner) -> list[ParamScheduler]:
 
 
 def _peaks_at(learn: Learner, rate: float) -> bool:
-    "Whether the fit's schedule peaks at `rate`, or at twice that in the frozen phase of `fine_tune`."
+    "Return whether the fit's schedule peaks at `rate`, or at twice that in the frozen phase of `fine_tune`."
     curves = [cb.scheds["lr"] for cb in _schedulers(learn) if "lr" in cb.scheds]
     peak = max(np.max(curves[0](at)) for at in np.linspace(0, 1, 101)) if curves else learn.opt.hypers[-1]["lr"]
     is_frozen = not all(p.requires_grad for group in learn.opt.param_lists for p in group)

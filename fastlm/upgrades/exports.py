@@ -64,7 +64,7 @@ def _metrics(state: Options) -> list[object]:
 
 # %% ../../nbs/upgrades/02_exports.ipynb #1c041dd0
 def described_export(state: Options) -> Options:
-    "The description of the Learner whose pickled attributes are `state`."
+    "Return the description of the Learner whose pickled attributes are `state`."
     if state.get("_export_format", 1) == 1:  # format 1 kept its settings in private fields
         state = state | {name: state.get(f"_{name}") for name in ("precision", "compile", "drop_mult")}
     replay, start, precision = state.get("_replay"), state.get("starting_point"), vars(state["precision"])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OLD_PATHS', 'register_old_paths']
 
-# %% ../../nbs/upgrades/01_old_paths.ipynb #dbd0ac1a
+# %% ../../nbs/upgrades/01_old_paths.ipynb #85bc7487
 import sys
 from functools import partial
 from pathlib import Path
@@ -42,7 +42,7 @@ train.start.Start
 # %% ../../nbs/upgrades/01_old_paths.ipynb #86e516d9
 class _Holder(type):
     def __getattr__(cls, name: str) -> object:
-        "An export that was made during a fit names methods too, such as the one that wrote its table."
+        "Return an export that was made during a fit names methods too, such as the one that wrote its table."
         if name.startswith("__"):
             raise AttributeError(name)
         return print

@@ -53,7 +53,7 @@ def enter() -> None:
     data = Path(os.environ["FASTLM_DATA"]).resolve() if "FASTLM_DATA" in os.environ and not QUICK else None
     os.chdir(tempfile.mkdtemp())
     os.environ["FASTLM_CACHE"] = os.path.abspath("cache")
-    train, valid = fastlm._load("cli.demo").demo_texts()
+    train, valid = fastlm._load("cli.commands").demo_texts()
     plays = (data / "tinyshakespeare.txt").read_text() if data else "\n".join(train).replace(". ", ".\n")
     if QUICK:
         train, valid, plays = [text[:900] for text in train[:3]], [valid[0][:900]], plays[:20_000]

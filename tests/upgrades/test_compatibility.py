@@ -1,0 +1,311 @@
+"""What users have stored, and the names that they have written programs against."""
+
+import json
+import pickle
+import pickletools
+import shutil
+import sys
+import zipfile
+from pathlib import Path
+
+import fastai.text.all
+import pytest
+import released_runs
+import transformers
+from helpers import LINES, Fail, SimPO, learner, loaders, texts
+
+import fastlm
+from fastlm import (
+    CausalLMDataLoaders,
+    CheckpointCallback,
+    Graded,
+    SampleCallback,
+    causal_lm_learner,
+    exact_match,
+    load_lm,
+)
+from fastlm.tokens.packs import Pack
+from fastlm.upgrades.old_paths import OLD_PATHS
+
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
+EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
+
+
+def fixture_learner():
+    dls = CausalLMDataLoaders.from_texts(
+        [EXPECTED["text"]], FIXTURES / "gpt2", [EXPECTED["text"]], bs=2, seq_len=8, seed=0, device="cpu"
+    )
+    return causal_lm_learner(dls, FIXTURES / "gpt2", path=FIXTURES)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gru"])
+def test_a_saved_model_opens(name):
+    assert load_lm(FIXTURES / name).evaluate(EXPECTED["text"]).loss == pytest.approx(EXPECTED[name], abs=1e-4)
+
+
+def test_a_checkpoint_resumes():
+    learn = fixture_learner()
+    learn.fit_steps(6, 1e-2, cbs=[CheckpointCallback(shutil.copytree(FIXTURES / "run", "run")), Fail(3)])
+    assert learn.validate()[0] == pytest.approx(EXPECTED["trained"], abs=1e-4)
+
+
+def test_a_checkpoint_with_unweighted_batches_of_lines_ends_as_it_would_have():
+    text, saved = EXPECTED["text"], FIXTURES.with_name("format-1-lines")
+
+    def fit(*cbs):
+        lines = [text[:n] for n in range(1, len(text), 2)]
+        dls = CausalLMDataLoaders.from_texts(lines, FIXTURES / "gru", [text], by_line=True, bs=2, seed=0, device="cpu")
+        learn = causal_lm_learner(dls, FIXTURES / "gru")
+        learn.fit_steps(12, 1e-2, cbs=list(cbs))
+        return learn.validate()[0]
+
+    expected = pytest.approx(json.loads((saved / "expected.json").read_text())["trained"], abs=1e-4)
+    with pytest.raises(RuntimeError, match="crash"):  # so the end is reached from a checkpoint that was written anew
+        fit(CheckpointCallback(shutil.copytree(saved / "run", "run"), 4), Fail(5))
+    assert fit(CheckpointCallback("run", 4), Fail(4)) == expected
+    assert fit() != expected
+
+
+def test_a_file_from_learn_save_opens():
+    assert fixture_learner().load("trained").validate()[0] == pytest.approx(EXPECTED["trained"], abs=1e-4)
+
+
+LEARNERS = FIXTURES.with_name("format-1-learners")
+STORED = json.loads((LEARNERS / "expected.json").read_text())
+KINDS = {
+    "plain": ("base", {}, {}),
+    "by_line": ("base", {"by_line": True}, {"accum_steps": 2}),
+    "gru": ("gru", {}, {"sampled_softmax": True}),
+    "lora": ("base", {}, {"lora": 2}),
+    "mid_fit": ("base", {}, {}),
+}
+PREFIXES = [EXPECTED["text"][:n] for n in range(1, len(EXPECTED["text"]), 4)]
+
+
+@pytest.fixture
+def stored_loaders():
+    "Makes the loaders that the stored learners had, with their models where they then were."
+    shutil.copytree(FIXTURES / "gpt2", "base")
+    shutil.copytree(FIXTURES / "gru", "gru")
+
+    def make(kind):
+        base, options, _ = KINDS[kind]
+        shared = {"bs": 2, "seq_len": 8, "seed": 0, "device": "cpu"}
+        return CausalLMDataLoaders.from_texts(PREFIXES, base, [EXPECTED["text"]], **shared, **options)
+
+    return make
+
+
+@pytest.mark.parametrize("kind", ["plain", "by_line", "gru", "lora"])
+def test_each_kind_of_learn_save_opens_with_its_optimizer(stored_loaders, kind):
+    base, _, options = KINDS[kind]
+    learn = causal_lm_learner(stored_loaders(kind), base, path=LEARNERS, model_dir=".", **options).load(kind)
+    assert learn.validate()[0] == pytest.approx(STORED[kind]["loss"], abs=1e-5)
+    if "trained on" in STORED[kind]:
+        learn.fit_steps(3, 1e-2, moms=(0.95, 0.85, 0.95))  # which a rate brought with it then
+        assert learn.validate()[0] == pytest.approx(STORED[kind]["trained on"], abs=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:load_learner")
+@pytest.mark.skipif(
+    STORED["versions"] != {"fastai": fastai.__version__, "transformers": transformers.__version__},
+    reason=f"an export needs the libraries that wrote it: {STORED['versions']}",
+)
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_of_export_opens_and_works(stored_loaders, kind):
+    learn = fastai.text.all.load_learner(LEARNERS / f"{kind}.pkl")
+    assert learn.generate("the", 12, 0) == STORED[kind]["greedy"]
+    learn.dls = stored_loaders(kind)
+    assert learn.validate()[0] == pytest.approx(STORED[kind]["loss"], abs=1e-5)
+    learn.fit_steps(2)
+    assert load_lm(learn.save_pretrained("out")).generate("the", 12, 0) == learn.generate("the", 12, 0)
+
+
+def test_an_adapter_folder_opens(stored_loaders):
+    learn = causal_lm_learner(stored_loaders("lora"), LEARNERS / "adapter")
+    assert learn.validate()[0] == pytest.approx(STORED["lora"]["loss"], abs=1e-5)
+
+
+def test_token_packs_are_used_as_they_are(stored_loaders):
+    cache = shutil.copytree(LEARNERS / "cache", Path("cache"))
+    before = sorted(cache.rglob("*.pack"))
+    dls = stored_loaders("plain")
+    assert texts(dls.train) == PREFIXES
+    assert sorted(cache.rglob("*.pack")) == before
+
+
+def exported_paths():
+    with zipfile.ZipFile("export.pkl") as archive:
+        data = archive.read("export/data.pkl")
+    return {
+        arg.replace(" ", ".")
+        for op, arg, _ in pickletools.genops(data)
+        if op.name == "GLOBAL" and arg.startswith("fastlm")
+    }
+
+
+class Exporter(fastai.text.all.Callback):
+    order = 60  # after the recorder
+
+    def after_epoch(self):
+        self.learn.export()
+
+
+@pytest.mark.filterwarnings("ignore:load_learner")
+@pytest.mark.parametrize(
+    "name, options", [("gru", {"sampled_softmax": True}), ("gpt2", {"settings": {"resid_pdrop": 0.1}})]
+)
+def test_an_export_names_one_function_of_ours_also_during_a_fit(tok, name, options):
+    cbs = [CheckpointCallback("run", 7), SampleCallback("a", 99, top_k=3)]
+    learn = learner(loaders(tok, device="cpu"), name, cbs=cbs, lr=3e-3, accum_steps=2, **options)
+    learn.note = "mine"
+    learn.fit(1, cbs=Exporter())
+    assert exported_paths() == {"fastlm._exported"}
+    loaded = fastai.text.all.load_learner("export.pkl")
+    assert (loaded.note, loaded.lr, loaded.accum_steps, loaded.checkpoint.every_steps) == ("mine", 3e-3, 2, 7)
+    assert loaded.sample.options["top_k"] == 3
+    assert loaded.recorder.values == learn.recorder.values
+    assert loaded.score("the cat").total == pytest.approx(learn.score("the cat").total)
+    assert (loaded.objective.sampler is None) == (name == "gpt2")
+
+
+@pytest.mark.filterwarnings("ignore:load_learner")
+def test_an_export_keeps_a_users_objective_and_metrics(tok):
+    pairs = [{"prompt": line[:9], "chosen": "cat", "rejected": "owl"} for line in LINES[:9]]
+    dls = CausalLMDataLoaders.from_preferences(pairs, tok)
+    learn = learner(dls, objective=SimPO(beta=3.0), metrics=Graded(exact_match, choices=["cat", "owl"]))
+    learn.export()
+    assert exported_paths() == {"fastlm._exported"}
+    loaded = fastai.text.all.load_learner("export.pkl")
+    loaded.dls = dls
+    assert loaded.validate() == learn.validate()
+
+
+@pytest.mark.parametrize("path", OLD_PATHS)
+def test_every_path_of_an_old_export_answers(path):
+    module, _, name = path.rpartition(".")
+    assert pickle.loads(f"cfastlm.{module}\n{name}\n.".encode()).__name__ == name
+
+
+@pytest.mark.filterwarnings("ignore:load_learner")
+@pytest.mark.skipif(STORED["versions"] != released_runs.VERSIONS, reason="an export needs the libraries that wrote it")
+@pytest.mark.parametrize(
+    "export", sorted(FIXTURES.parent.glob("format-?-runs/*/export.pkl")), ids=lambda path: path.parent.name
+)
+def test_an_export_of_each_way_to_learn_opens_and_trains_on(export):
+    name = export.parent.name
+    if name == "grpo" and sys.version_info[:2] != (3, 11):
+        pytest.skip("its reward is Python 3.11's bytecode")
+    expected = stored_run(export.parent.parent.name, name)
+    learn = fastai.text.all.load_learner(export)
+    assert learn.generate("the", 12, 0) == expected["greedy"]
+    learn.dls = released_runs.loaders(name)
+    if not name.startswith("split"):
+        assert learn.validate()[0] == pytest.approx(expected["loss"], abs=1e-5)
+    learn.fit_steps(1)
+    settings = learn.lm.provenance.settings
+    assert (settings["steps"], settings["replay"], settings["sampled_softmax"]) == (
+        27,  # the base had 20
+        "replay" in name,
+        "sampled" in name,
+    )
+
+
+def test_public_names_load_and_shadow_none_of_fastais():
+    assert all(getattr(fastlm, name).__doc__ for name in fastlm.__all__) and not set(fastlm.__all__) & set(
+        dir(fastai.text.all)
+    )
+
+
+LATER = FIXTURES.with_name("format-2")
+
+
+RUNS = [(path.parent.name, path.name) for path in sorted(FIXTURES.parent.glob("format-?-runs/*")) if path.is_dir()]
+
+
+def stored_run(folder, name):
+    "What the release's unbroken run gave. Its checkpoint is copied to `run`."
+    released_runs.copy_models()
+    shutil.copytree(FIXTURES.with_name(folder) / name, "run", ignore=shutil.ignore_patterns("model"))
+    return json.loads((FIXTURES.with_name(folder) / "expected.json").read_text())[name]
+
+
+@pytest.mark.parametrize("folder, name", RUNS)
+def test_a_released_run_ends_as_it_would_have(folder, name, capsys):
+    if name == "grpo" and sys.version_info[:2] != (3, 11):
+        pytest.skip("a reward is known by its bytecode, which was Python 3.11's")
+    expected = stored_run(folder, name)
+    with pytest.raises(RuntimeError, match="crash"):  # so the end is reached from a checkpoint of today's format
+        released_runs.fit(name, released_runs.learner(name), CheckpointCallback("run", 1), Fail(1))
+    said = capsys.readouterr().err
+    assert "at step 3 of" in said
+    if folder != "format-3-runs" and name != "typed_rate":
+        assert "An earlier fastlm began this run, so it goes on with its rate of" in said
+    learn = released_runs.learner(name)
+    released_runs.fit(name, learn, CheckpointCallback("run", 1))
+    assert learn.validate()[0] == pytest.approx(expected["loss"], abs=2e-5)
+
+
+@pytest.mark.parametrize("folder", ["format-1-runs", "format-3-runs"])
+def test_a_released_run_is_refused_at_twice_its_rate(folder):
+    stored_run(folder, "typed_rate")
+    with pytest.raises(ValueError, match="schedule of lr"):
+        released_runs.learner("typed_rate").fit_steps(6, 2e-2, cbs=CheckpointCallback("run"))
+
+
+@pytest.mark.filterwarnings("ignore:load_learner")
+def test_files_of_format_2_open():
+    stored = json.loads((LATER / "expected.json").read_text())
+
+    def make():
+        dls = CausalLMDataLoaders.from_preferences(
+            stored["pairs"],
+            FIXTURES / "gpt2",
+            stored["pairs"],
+            chat_template=False,
+            bs=2,
+            seed=0,
+            device="cpu",
+            cache_dir="cache",
+        )
+        return causal_lm_learner(dls, FIXTURES / "gpt2", path=LATER, model_dir=".")
+
+    shutil.copytree(LATER / "cache", "cache")
+    resumed = make()
+    old = [Pack(path).tokens.tolist() for path in (LATER / "cache").rglob("*.pack")]
+    assert resumed.dls.train_ds.stream.read(0, 999).tolist() in old  # read again under today's rules, to the same
+    resumed.fit_steps(4, 1e-2, cbs=[CheckpointCallback(shutil.copytree(LATER / "run", "run")), Fail(2)])
+    for learn in (resumed, make().load("trained")):
+        assert learn.validate()[0] == pytest.approx(stored["loss"], abs=1e-4)
+    opened = [load_lm(LATER / "model"), load_lm("run")]
+    if stored["versions"] == {"fastai": fastai.__version__, "transformers": transformers.__version__}:
+        opened.append(fastai.text.all.load_learner(LATER / "export.pkl"))
+    assert {lm.chat("the", temperature=0, max_new_tokens=5) for lm in opened} == {stored["answer"]}
+
+
+def columns_learner(folder, rows):
+    columns = {"user_col": "text", "assistant_col": "label", "chat_template": False}
+    dls = CausalLMDataLoaders.from_chats(rows, FIXTURES / "gpt2", rows, bs=2, seed=0, device="cpu", **columns)
+    return causal_lm_learner(dls, FIXTURES / "gpt2", path=folder, model_dir=".")
+
+
+@pytest.mark.filterwarnings("ignore:load_learner")
+def test_files_of_format_3_open():
+    folder = FIXTURES.with_name("format-3")
+    stored = json.loads((folder / "expected.json").read_text())
+    resumed = columns_learner(folder, stored["rows"])
+    resumed.fit_steps(4, 1e-2, cbs=[CheckpointCallback(shutil.copytree(folder / "run", "run")), Fail(2)])
+    for learn in (resumed, columns_learner(folder, stored["rows"]).load("trained")):
+        assert learn.validate()[0] == pytest.approx(stored["loss"], abs=1e-4)
+    opened = [load_lm(folder / "model"), load_lm("run")]
+    if stored["versions"] == {"fastai": fastai.__version__, "transformers": transformers.__version__}:
+        opened.append(fastai.text.all.load_learner(folder / "export.pkl"))
+    for lm in opened:  # each knows the columns of training
+        assert lm.evaluate(stored["rows"]).loss == pytest.approx(stored["loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize("written_with", ["format-2", "format-3"])
+def test_a_stored_gguf_file_opens(written_with):
+    folder = FIXTURES.with_name(written_with)
+    stored = json.loads((folder / "gguf.json").read_text())
+    assert load_lm(folder / "model.gguf").evaluate(stored["text"]).loss == pytest.approx(stored["loss"], abs=1e-4)
