@@ -6,19 +6,20 @@
 __all__ = ['COMMANDS', 'demo_texts', 'run_demo', 'evaluate', 'review', 'grade', 'report', 'generate', 'chat', 'export', 'answer',
            'demo']
 
-# %% ../../nbs/cli/04_commands.ipynb #dc886e46
+# %% ../../nbs/cli/04_commands.ipynb #c33a4ee0
 import json
 import sys
 from argparse import Namespace
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import cast
 
 from fastai.torch_core import set_seed
 
-from .answer_files import Questions, answer_file
+from .answer_files import Questions, answer_file, check_free, write_table
 from fastlm.cli.arguments import (
     SAMPLING,
     answering_options,
@@ -29,9 +30,8 @@ from fastlm.cli.arguments import (
     named_source,
     spec_of,
 )
-from .training import train
+from .training import saved_curves, train
 from ..data.dataloaders import CausalLMDataLoaders
-from ..grades.grades import Grades
 from ..lm.causal_lm import CausalLM, load_lm
 from ..models.loading import context_length, source_of
 from ..models.lora import has_adapters
@@ -49,6 +49,7 @@ from ..tokens.store import report_left_out
 from ..tokens.stream import StreamInfo
 from ..tokens.templates import template_of
 from ..train.factory import causal_lm_learner
+from ..upgrades.splits import keep_earlier_split
 
 # %% ../../nbs/cli/04_commands.ipynb #08423180
 def demo_texts() -> tuple[list[str], list[str]]:
@@ -80,7 +81,7 @@ def run_demo(model: str = "distilgpt2", steps: int = 70) -> None:
     show_output(review)
 
 # %% ../../nbs/cli/04_commands.ipynb #3135a650
-def _result(result: Fields | Grades, as_json: bool) -> None:
+def _result(result: Fields, as_json: bool) -> None:
     say(json.dumps(result.to_dict(), indent=2) if as_json else str(result))
 
 
@@ -115,6 +116,8 @@ def _subject(lm: CausalLM, args: Namespace) -> Subject:
     task = lm.provenance.task
     source = _as_trained(args, task)
     dls = named_loaders(args, source, lm.tokenizer)
+    is_older = not task.digest and bool(lm.provenance.settings)  # than the record of its split
+    keep_earlier_split(dls.train, None if is_older else task.digest)
     is_own_split = dls.train.dataset.stream.origin.digest == task.digest
     if not task.digest:
         notice(
@@ -137,7 +140,12 @@ def _subject(lm: CausalLM, args: Namespace) -> Subject:
             if args.chat_template or not lm.tokenizer.chat_template
             else template_of(lm.tokenizer).text
         )
-    return Subject(lm, dls.valid.dataset, dls.train.dataset if is_own_split or not task.digest else None)
+    return Subject(
+        lm,
+        dls.valid.dataset,
+        dls.train.dataset if is_own_split or not task.digest else None,
+        saved_curves(Path(args.model), lm),
+    )
 
 
 def review(args: Namespace) -> None:
@@ -153,8 +161,26 @@ def review(args: Namespace) -> None:
 
 
 def grade(args: Namespace) -> None:
-    reading = given(args, *keyword_fields(ReadOptions, Columns))
-    _result(named_lm(args).grade(args.data, named_grader(args.grader), **reading, **answering_options(args)), args.json)
+    "Print the grades; with `--base`, how they differ from that model's. `--out` keeps the answers."
+    if args.out:
+        check_free(args.out, args.data, args.overwrite)
+    options = given(args, *keyword_fields(ReadOptions, Columns)) | answering_options(args)
+    lm, grader = named_lm(args), named_grader(args.grader)
+    grades = lm.grade(args.data, grader, **options)
+    change = None
+    if args.out:
+        write_table(grades.table, args.out)  # now, in case the base fails
+    if args.base:
+        base = load_lm(args.base, **given(args, "dtype"))
+        if not base.provenance.task.spec.kind:  # it was not tuned here, and is asked by the same columns
+            base.provenance.task = Task(lm.provenance.task.spec)
+        change = grades.versus(base.grade(args.data, grader, **options))
+        if args.out:
+            write_table(change.table, args.out)
+    if args.json:
+        say(json.dumps(grades.to_dict() | ({"versus": change.to_dict()} if change else {}), indent=2))
+    else:
+        say(f"{grades}\n\n{change}" if change else str(grades))
 
 
 def report(args: Namespace) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['make_parser', 'as_flag', 'main']
 
-# %% ../../nbs/cli/05_main.ipynb #0a5c8216
+# %% ../../nbs/cli/05_main.ipynb #11bd8ec0
 import argparse
 import json
 import os
@@ -250,6 +250,11 @@ def _add_answer(parser: argparse.ArgumentParser) -> None:
 def _add_grade(parser: argparse.ArgumentParser) -> None:
     _add_answering(parser)
     parser.add_argument("--grader", default="exact_match", metavar="NAME", help=_GRADER)
+    parser.add_argument("--base", metavar="MODEL", help="compare with this model, row by row")
+    parser.add_argument(
+        "--out", type=_path, metavar="FILE", help="write the answers and scores to a .csv, .tsv or .jsonl"
+    )
+    parser.add_argument("--overwrite", action="store_true", help="replace FILE")
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
@@ -332,7 +337,7 @@ _GOES_WITH = {
         "restart": ["checkpoint_every", "checkpoint_dir"],
     },
     "answer": {"top_k": ["temperature"], "top_p": ["temperature"]},
-    "grade": {"top_k": ["temperature"], "top_p": ["temperature"]},
+    "grade": {"overwrite": ["out"], "top_k": ["temperature"], "top_p": ["temperature"]},
 }
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FLAGS', 'splits_of', 'split_loaders', 'CausalLMDataLoaders', 'CausalLMBlock', 'ChatBlock']
 
-# %% ../../nbs/data/05_dataloaders.ipynb #db859d04
+# %% ../../nbs/data/05_dataloaders.ipynb #6669adec
 import os
 from collections import Counter
 from collections.abc import Iterable
@@ -28,8 +28,7 @@ from ..text.records import choose_column, frame_records
 from ..text.sources import DataSource, DataSpec, TextSpec, open_source
 from ..text.splits import Splits, TextSource, files_by_split, split_folder
 from ..tokens.chat_store import make_store
-from ..tokens.store import Store
-from ..tokens.stream import Stream, split_stream
+from ..tokens.stream import split_stream
 from ..tokens.tokenizers import TokenizerLike, load_tokenizer
 
 # %% ../../nbs/data/05_dataloaders.ipynb #bb2c7f08
@@ -53,7 +52,7 @@ def splits_of(source: DataSource, valid: TextSource | None = None) -> Splits:
     held_out = None if valid is None else open_source(valid, spec).content
     valid_pct = 0.1 if spec.valid_pct is None else spec.valid_pct
     if not isinstance(content, FileList) or not content.root:
-        return Splits(content, held_out, valid_pct, tail=spec.kind == "text" and source.single is not None)
+        return Splits(content, held_out, valid_pct)
     if spec.kind == "text":
         is_named = spec.valid_pct is None
     else:  # their constructors always have a `valid_pct`, so a split with that name comes first
@@ -63,25 +62,23 @@ def splits_of(source: DataSource, valid: TextSource | None = None) -> Splits:
     return splits if is_named else replace(splits, valid=held_out)
 
 
-def _streams(splits: Splits, store: Store) -> tuple[Stream, Stream]:
-    if splits.valid is not None:
-        return store.stream(splits.train, "training split"), store.stream(splits.valid, "validation split")
-    may_cut = store.spec.kind == "text" and not store.spec.by_line
-    train, valid = split_stream(
-        store.stream(splits.train, "corpus"), splits.valid_pct, store.spec.seed, may_cut, splits.tail
-    )
-    valid.origin = replace(valid.origin, notes=Counter(), skipped={})  # reported once, with training
-    return train, valid
-
-
 def split_loaders(
     source: DataSource, valid: TextSource | None, tokenizer: TokenizerLike, batching: Batching
 ) -> tuple[TokenLoader, TokenLoader]:
     "Return the training and validation loaders of `source`, or of it and `valid`."
     splits = splits_of(source, valid)
     store = make_store(tokenizer, replace(source.spec, valid_pct=splits.valid_pct if splits.valid is None else None))
-    train_stream, valid_stream = _streams(splits, store)
+    corpus = None
+    if splits.valid is None:
+        corpus = store.stream(splits.train, "corpus")
+        may_cut = store.spec.kind == "text" and not store.spec.by_line
+        train_stream, valid_stream = split_stream(corpus, splits.valid_pct, store.spec.seed, may_cut)
+        valid_stream.origin = replace(valid_stream.origin, notes=Counter(), skipped={})  # reported once, with training
+    else:
+        train_stream = store.stream(splits.train, "training split")
+        valid_stream = store.stream(splits.valid, "validation split")
     train = make_loader(train_stream, store, batching)
+    train.corpus, train.is_one_file = corpus, isinstance(source.single, Path)
     usual_bs = batching.bs if train.dataset.has_targets else 64  # answering prompts is quicker in large batches
     train.validation = train.new(valid_stream, shuffle=False, bs=batching.val_bs or usual_bs)
     train.test_source = splits.test
@@ -118,7 +115,7 @@ class CausalLMDataLoaders(DataLoaders):
     @classmethod
     @accepts(Batching, TextSpec)
     def from_file(cls, path: str | Path, tokenizer: TokenizerLike, valid_pct: float = 0.1, **keywords: Any) -> Self:
-        "Make loaders from one file, whose last `valid_pct` validates."
+        "Make loaders from one file. `valid_pct` of its documents validate, or the end of one long text."
         if is_folder(path):
             raise IsADirectoryError(printable(f"{path} is a folder or an archive. Use from_folder for it."))
         return cls._from(Path(path), None, tokenizer, kind="text", valid_pct=valid_pct, **keywords)

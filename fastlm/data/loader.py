@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Batching', 'RowOf', 'LoaderRows', 'TokenLoader', 'ChatLoader', 'make_loader', 'loader_of']
 
-# %% ../../nbs/data/04_loader.ipynb #f32c9b16
+# %% ../../nbs/data/04_loader.ipynb #0f798663
 import copy
 import random
 import traceback
@@ -40,7 +40,7 @@ from fastlm.data.layouts import (
     check_fits,
     row_length,
 )
-from .report import Report, describe, describe_chats, find_repeats, make_report, repeated_questions
+from .report import Report, describe, describe_chats, make_report, overlap_of
 from .views import Highlighted, guesses_of, shortened, stretches_of
 from ..runtime.basics import Options, check_keywords, from_keywords, keyword_fields
 from ..runtime.devices import Device, best_device, capabilities, to_device
@@ -112,6 +112,8 @@ class TokenLoader(TfmdDL):
     dataset: Layout
     validation: "TokenLoader | None" = None  # of a training loader, for `report`
     test_source: FileList | None = None
+    corpus: Stream | None = None  # all that `valid_pct` divided
+    is_one_file = False
     files: Sequence[str] = ()  # checksums of those that it was made from
 
     def __init__(
@@ -206,7 +208,10 @@ class TokenLoader(TfmdDL):
             return
         check_fits(self.spec.seq_len, context)
         self.seq_len = context
-        self.dataset = self.lay_out(self.dataset.stream)
+        self.use_stream(self.dataset.stream)
+
+    def use_stream(self, stream: Stream) -> None:
+        self.dataset = self.lay_out(stream)
         self.n = len(self.dataset)
 
     def require_text(self) -> None:
@@ -307,7 +312,7 @@ class TokenLoader(TfmdDL):
     def report_with(self, valid: "TokenLoader") -> Report:
         n_special = 1 + (self.spec.by_line or len(added_bos(self.tokenizer)))
         splits = [describe(dl.dataset.stream, len(dl), n_special) for dl in (self, valid)]
-        repeats = find_repeats(self.dataset.stream, valid.dataset.stream, self.tokenizer)
+        repeats = overlap_of(self.dataset, valid.dataset, self.tokenizer)
         return make_report(splits[0], splits[1], repeats, self.tokenizer)
 
 # %% ../../nbs/data/04_loader.ipynb #da8f547a
@@ -361,7 +366,7 @@ class ChatLoader(TokenLoader):
         layouts = [cast(Conversations, dl.dataset) for dl in (self, valid)]
         splits = [describe_chats(layout, len(dl)) for layout, dl in zip(layouts, (self, valid))]
         report = make_report(
-            splits[0], splits[1], repeated_questions(layouts[0], layouts[1], self.tokenizer), self.tokenizer
+            splits[0], splits[1], overlap_of(self.dataset, valid.dataset, self.tokenizer), self.tokenizer
         )
         if (longer := splits[0].chosen_longer or 0) > 0.75:
             report.warnings.append(

@@ -4,21 +4,21 @@
 
 # %% auto #0
 __all__ = ['LEAK', 'Repeats', 'find_repeats', 'SplitReport', 'length_ranges', 'describe', 'Report', 'make_report',
-           'ChatSplitReport', 'describe_chats', 'question_of', 'repeated_questions']
+           'ChatSplitReport', 'describe_chats', 'overlap_of', 'repeated_records']
 
-# %% ../../nbs/data/03_report.ipynb #b3bba866
+# %% ../../nbs/data/03_report.ipynb #340d42b6
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from .layouts import IGNORE, Conversations, Pairs
+from .layouts import IGNORE, Conversations, Layout, Pairs
 from .views import shortened
 from ..runtime.basics import Fields
 from ..runtime.messages import Table, as_html, first_few, printable, progress, warn
-from ..tokens.packs import ID_BITS, IN_ANSWER
+from ..tokens.chat_store import examples_of
 from ..tokens.store import UNKNOWN
-from ..tokens.stream import Stream
+from ..tokens.stream import Stream, group_keys, is_among
 from ..tokens.tokenizers import Tokenizer, decode
 
 # %% ../../nbs/data/03_report.ipynb #957fcdf3
@@ -64,6 +64,14 @@ class Repeats:
     boilerplate: float = 0.0
     overlap_example: str = ""
     boilerplate_example: str = ""
+    n_repeated: int | None = None  # of conversations, how many have leaked
+
+    def sentence(self, what: str) -> str:
+        "Return how much of `what`, such as 'the validation data', also trains; nothing if none to speak of does."
+        if self.n_repeated:
+            n_records = round(self.n_repeated / self.overlap)
+            return f"Training also has {self.n_repeated:,} of the {n_records:,} records in {what}."
+        return f"Training also has {self.overlap:.0%} of {what}." if self.overlap >= 0.01 else ""
 
 
 def _longest_run(tokens: np.ndarray, chosen: np.ndarray) -> list[int]:
@@ -257,18 +265,18 @@ def describe_chats(layout: Conversations, steps: int) -> ChatSplitReport:
         report.chosen_longer = float(np.mean(n_scored[::2] > n_scored[1::2]))
     return report
 
-# %% ../../nbs/data/03_report.ipynb #785f9045
-def question_of(layout: Conversations, row: int) -> list[int]:
-    "Return the ids before the first answer of a row."
-    tokens = layout.stream.read(int(layout.starts[row]), int(layout.ends[row]))
-    return (tokens & ID_BITS)[: np.argmax(tokens & IN_ANSWER > 0)].tolist()
+# %% ../../nbs/data/03_report.ipynb #92a0b964
+def overlap_of(train: Layout, held_out: Layout, tokenizer: Tokenizer) -> Repeats:
+    "Return how much of `held_out` is in `train` too."
+    if not train.has_turns or not held_out.has_turns:
+        return find_repeats(train.stream, held_out.stream, tokenizer)
+    return repeated_records(held_out.stream, group_keys(train.stream.keys()))
 
 
-def repeated_questions(train: Conversations, valid: Conversations, tokenizer: Tokenizer) -> Repeats:
-    seen = {hash(tuple(question_of(train, row))) for row in range(len(train.starts))}
-    seen.discard(hash(()))  # a plain text has no question
-    repeated = [row for row in range(len(valid.starts)) if hash(tuple(question_of(valid, row))) in seen]
-    if not repeated:
+def repeated_records(stream: Stream, trained_on: np.ndarray) -> Repeats:
+    "Return how many conversations of `stream` are among the groups `trained_on`."
+    repeated = np.flatnonzero(is_among(stream.keys(), trained_on))
+    if not len(repeated):
         return Repeats()
-    example = decode(tokenizer, question_of(valid, repeated[0]), markers=False)[-200:]
-    return Repeats(len(repeated) / len(valid.starts), overlap_example=example)
+    example = "".join(example.question for example in examples_of(stream, repeated[:1]))
+    return Repeats(len(repeated) / len(stream.keys()), overlap_example=example[:200], n_repeated=len(repeated))

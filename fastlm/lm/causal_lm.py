@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ModelLike', 'CausalLM', 'decoder_of', 'answerer_of', 'graded', 'load_lm', 'compare_lms']
 
-# %% ../../nbs/lm/08_causal_lm.ipynb #6f42c2bc
+# %% ../../nbs/lm/08_causal_lm.ipynb #dad5cc94
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -207,8 +207,10 @@ class CausalLM:
             raise TypeError("prompts is a table. Pass the column that holds the questions.")
         options |= {"system": system, "choices": choices, "schema": schema, "n": n, "seed": seed}
         answerer = answerer_of(self, options | {"temperature": temperature, "max_new_tokens": max_new_tokens})
+        questions = [prompts] if isinstance(prompts, str) else list(prompts)
+        answerer.check_prompts(questions)
         texts, n_cut = [], 0
-        for answer in answerer.answers([prompts] if isinstance(prompts, str) else list(prompts)):
+        for answer in answerer.answers(questions):
             texts.append(answer.text)
             n_cut += not answer.ended
         warn_if_cut(n_cut, len(texts), max_new_tokens)
@@ -226,7 +228,8 @@ class CausalLM:
             spec = DataSpec(**{name: value for name, value in options.items() if name in reading})
             options = {name: value for name, value in options.items() if name not in reading}
             opened = held_out_part(open_source(source, spec, self.provenance.task.spec, takes_texts=False))
-            self.provenance.task.note_if_trained_on(opened)
+            if not self.provenance.task.seen:  # otherwise the grades count such rows one by one
+                self.provenance.task.note_if_trained_on(opened)
             read = read_examples(opened)
             examples, places = [example for _, example in read], [place for place, _ in read]
         if not examples:
@@ -296,7 +299,7 @@ class CausalLM:
             raise InputError("This model is sharded. Call save_pretrained, and push that folder in one process.")
 
         def save(folder: Path, name: str) -> None:
-            save_folder(self.model, self.tokenizer, self.provenance, folder, adapter_only, dtype, name)
+            save_folder(self.model, self.tokenizer, self.provenance.for_shipping(), folder, adapter_only, dtype, name)
 
         return run_on_main(lambda: push(save, repo_id, private, token, options))
 
@@ -319,8 +322,11 @@ def graded(
     "Return the grades of `lm` on `examples`. `options` are `answer`'s."
     check_grader(grader)
     answerer = answerer_of(lm, {"temperature": 0, "max_new_tokens": 256} | options)
-    answers = list(answerer.answers([example.prompt for example in examples], places))
-    return grades_of(examples, [answer.text for answer in answers], grader, sum(not answer.ended for answer in answers))
+    prompts = [example.prompt for example in examples]
+    answerer.check_templated(prompts)
+    grades = grades_of(examples, list(answerer.answers(prompts, places)), grader)
+    grades.n_trained_on = lm.provenance.task.n_trained_on(examples)
+    return grades
 
 # %% ../../nbs/lm/08_causal_lm.ipynb #1c8ec80b
 def load_lm(

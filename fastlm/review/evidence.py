@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['PASSAGE', 'N_PASSAGES', 'N_OWN_ROWS', 'Curves', 'answers_in', 'sample_of', 'passages_of', 'own_passages',
-           'share_in_training', 'accepts_long_answers', 'Tasks', 'tasks_of', 'scores_on', 'GeneratedText', 'Results',
-           'results_of', 'shown', 'Recitation', 'Evidence']
+           'accepts_long_answers', 'Tasks', 'tasks_of', 'scores_on', 'GeneratedText', 'Results', 'results_of', 'shown',
+           'Recitation', 'Evidence']
 
-# %% ../../nbs/review/01_evidence.ipynb #685d4f06
+# %% ../../nbs/review/01_evidence.ipynb #34c560eb
 import copy
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,18 +19,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..data.layouts import IGNORE, Layout, Selection
-from ..data.report import find_repeats
-from ..grades.graders import Grader, exact_match, token_f1
+from ..data.examples import examples_in
+from ..data.layouts import IGNORE, Layout
+from ..data.report import Repeats
+from ..grades.graders import Answer, Grader, exact_match, token_f1
 from ..grades.grades import Grades
-from ..lm.answers import Answer
 from ..lm.causal_lm import CausalLM, answerer_of, decoder_of
 from ..lm.evaluation import window_length
 from ..lm.generation import Decoding
 from ..lm.network import Network
 from ..lm.scoring import Row, RowScores, rows_at, score_rows
 from ..lm.starting_model import GeneratedRow
-from ..runtime.messages import progress
 from ..tokens.prompts import Example, Prompt
 from ..tokens.templates import template_of
 from ..tokens.tokenizers import Tokenizer, decode, encode, same_vocabulary, start_id
@@ -45,6 +45,12 @@ class Curves:
     train: list[float] = field(default_factory=list)  # at each step, smoothed
     valid: list[tuple[int, float]] = field(default_factory=list)  # with their steps
     kept: int | None = None  # the step whose weights the model has now, if that is known
+
+    def keep_step_with(self, loss: float | str | None) -> "Curves":
+        "Note which step the weights are from, given the last validation `loss` that the model remembers."
+        steps = [step for step, value in self.valid if math.isclose(value, float(loss or math.nan), rel_tol=1e-5)]
+        self.kept = steps[-1] if steps else None
+        return self
 
     def svg(self) -> str:
         train = [(step, loss) for step, loss in enumerate(self.train, 1) if math.isfinite(loss)]
@@ -117,28 +123,32 @@ def passages_of(layout: Layout, n: int, context: int | None) -> list[Row]:
     return [_halved(layout.stream.read(*span).tolist()) for span in sorted(spans) if span[1] - span[0] > 1]
 
 # %% ../../nbs/review/01_evidence.ipynb #6a6e29fe
-def own_passages(train: Layout, held_out: Layout, n: int, context: int | None) -> tuple[list[Row], list[Row]]:
+def _copies_its_prompt(row: Row, tokenizer: Tokenizer) -> bool:
+    answer = re.sub(r'"[^"]*"\s*:', " ", decode(tokenizer, row.targets, markers=False))  # without JSON's keys
+    prompt = decode(tokenizer, row.context, markers=False).casefold()
+    is_json = answer.lstrip().startswith(("{", "["))
+    words = re.findall(r"\w+", answer.casefold())
+    # Common words are in any long prompt, so prose is compared three words at a time.
+    pieces = words if is_json or len(words) < 3 else [" ".join(words[i : i + 3]) for i in range(len(words) - 2)]
+    prompt = " ".join(["", *re.findall(r"\w+", prompt), ""])
+    return 2 * sum(f" {piece} " in prompt for piece in pieces) >= max(len(pieces), 1)
+
+
+def own_passages(
+    train: Layout, held_out: Layout, tokenizer: Tokenizer, n: int, context: int | None
+) -> tuple[list[Row], list[Row]]:
     "Return the passages of each split that are its own."
     pools = [[tuple(row.targets) for row in passages_of(layout, 1000, context)] for layout in (train, held_out)]
     is_short = all(len(targets) <= 20 for targets in pools[0])
     if train.has_turns and is_short and len({*pools[0]}) <= len(pools[0]) / 3:
         return [], []
     shared = {*pools[0]} & {*pools[1]}
-    ours, theirs = (
-        [row for row in passages_of(layout, n, context) if tuple(row.targets) not in shared]
-        for layout in (train, held_out)
-    )
+
+    def is_own(row: Row) -> bool:
+        return tuple(row.targets) not in shared and not (train.has_turns and _copies_its_prompt(row, tokenizer))
+
+    ours, theirs = (list(filter(is_own, passages_of(layout, n, context))) for layout in (train, held_out))
     return ours, theirs
-
-# %% ../../nbs/review/01_evidence.ipynb #f1ef801b
-def share_in_training(train: Layout, held_out: Layout, tokenizer: Tokenizer) -> float:
-    if all(not layout.has_turns and not isinstance(layout, Selection) for layout in (train, held_out)):
-        return find_repeats(train.stream, held_out.stream, tokenizer).overlap
-
-    def fingerprints(layout: Layout, n: int | None) -> list[int]:
-        return [hash(tuple(x.tolist())) for x, _ in map(layout.single_rows.row, sample_of(layout, n))]
-
-    return float(np.isin(fingerprints(held_out, 1000), fingerprints(train, None)).mean())
 
 # %% ../../nbs/review/01_evidence.ipynb #f992f1c7
 N_PASSAGES, N_OWN_ROWS = 32, 12
@@ -164,7 +174,7 @@ def _examples(
     layout: Layout, tokenizer: Tokenizer, max_tokens: int | None, limit: int | None, grader: Grader | None
 ) -> tuple[list[Example], list[int]]:
     most = max_tokens and max(12, max_tokens // 80)
-    examples = [example for example in map(layout.example, sample_of(layout, most)) if example]
+    examples = examples_in(layout, most, shuffled=True)
     lengths = [len(encode(tokenizer, example.reference or "")) for example in examples]
     n = max(12, int((np.cumsum(lengths) <= (max_tokens or math.inf) / 10).sum()))
     spare = 16 + 256 if accepts_long_answers(grader) else 16
@@ -235,13 +245,8 @@ def _answers(lm: CausalLM, *groups: _Questions) -> list[list[Answer]]:
     for template in dict.fromkeys(group.template for group in groups if group.prompts):
         answerer = answerer_of(_asked_with(lm, template), {"temperature": 0})
         alike = {i: group for i, group in enumerate(groups) if group.template == template}
-        prompts = [answerer.prompt_ids(prompt) for group in alike.values() for prompt in group.prompts]
-        limits = [limit for group in alike.values() for limit in group.limits]
-        with progress("Answering", len(prompts), "answer") as bar:
-            completions = answerer.completions(prompts, bar.update, limits)
-        written = (
-            Answer(answerer.text(completion), completion.done, len(completion.written)) for completion in completions
-        )
+        prompts = [prompt for group in alike.values() for prompt in group.prompts]
+        written = answerer.answers(prompts, limits=[limit for group in alike.values() for limit in group.limits])
         for i, group in alike.items():
             answers[i] = list(islice(written, len(group.prompts)))
     return answers
@@ -326,7 +331,8 @@ class Evidence:
     is_reward: bool = False  # the grader is what training maximised
     same_tokens: bool = True
     replayed: bool = False  # the last fit had replay
-    overlap: float = 0.0  # the share of the held-out data that training has too
+    overlap: Repeats = field(default_factory=Repeats)  # of the reviewed data with the training data
+    base_overlap: Repeats = field(default_factory=Repeats)  # with that of the base
 
     @cached_property
     def n_bytes(self) -> np.ndarray:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Comparison', 'Samples', 'Review']
 
-# %% ../../nbs/review/03_page.ipynb #aa371ec4
+# %% ../../nbs/review/03_page.ipynb #c44bc805
 import html
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import cast
 
 from ..data.views import shortened
-from ..grades.grades import Grades, worst_answers
+from ..grades.grades import Grades
 from ..lm.evaluation import Evaluation
 from ..lm.token_scores import Score, Scores
 from .evidence import Curves
@@ -123,8 +123,8 @@ class Review(Fields):
 
     def _sections(self) -> dict[str, Table | Scores | Samples]:
         sections: dict[str, Table | Scores | Samples] = {}
-        if self.grades_after:
-            sections["The worst answers"] = worst_answers(self.grades_after, 4)
+        if self.grades_after and (worst := self.grades_after.worst_answers(4)).rows:
+            sections["The worst answers"] = worst
         if self.changed_most:
             sections["Of the base's own questions, the answer that changed most"] = Samples([self.changed_most])
         if self.recited[1]:
@@ -140,7 +140,7 @@ class Review(Fields):
     def __repr__(self) -> str:
         sections = [f"{title}\n{content!r}" for title, content in self._sections().items()]
         figures = f"{self._figures()!r}\n{self.scope}"
-        sections.insert(1 if self.grades_after else 0, figures)
+        sections.insert(int("The worst answers" in self._sections()), figures)
         return "\n\n".join([printable("\n".join(self.findings)), *sections])
 
     def _repr_html_(self) -> str:
@@ -156,7 +156,7 @@ class Review(Fields):
             f'<div>{self._figures()._repr_html_()}</div><div style="flex:1 1 320px">{self.curves.svg()}</div></div>'
             f'<p style="opacity:.7"><small>{as_html(self.scope)}</small></p>'
         )
-        sections.insert(1 if self.grades_after else 0, figures)
+        sections.insert(int("The worst answers" in self._sections()), figures)
         return f'<div class="fastlm-review">{opening}{"".join(sections)}</div>'
 
     def save(self, path: str | Path) -> Path:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Base', 'named_base', 'Subject', 'default_grader', 'review_of']
 
-# %% ../../nbs/review/04_reviewing.ipynb #bf5bf5c2
+# %% ../../nbs/review/04_reviewing.ipynb #c6e7eb75
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -15,7 +15,9 @@ from typing import Any
 
 import numpy as np
 
+from ..data.examples import n_records
 from ..data.layouts import Layout
+from ..data.report import Repeats, overlap_of, repeated_records
 from ..grades.graders import Grader, exact_match, token_f1
 from ..grades.grades import Grades, are_labels, grades_of
 from ..lm.causal_lm import CausalLM, ModelLike, load_lm
@@ -39,7 +41,6 @@ from fastlm.review.evidence import (
     own_passages,
     passages_of,
     results_of,
-    share_in_training,
     shown,
     tasks_of,
 )
@@ -48,6 +49,7 @@ from .verdict import ended, findings_of, verdict_of
 from ..runtime.messages import InputError, option
 from ..saving.card import hub_name
 from ..tokens.prompts import Example
+from ..tokens.stream import group_keys
 from ..tokens.tokenizers import Tokenizer, decode, same_vocabulary
 
 # %% ../../nbs/review/04_reviewing.ipynb #b297e95f
@@ -97,8 +99,19 @@ def _recitation(network: Network, rows: list[Row]) -> Recitation:
 def _graded(results: Results | None, tasks: Tasks, grader: Grader | None) -> Grades | None:
     if not results or not results.answers or not grader:
         return None
-    n_cut = sum(not answer.ended for answer in results.answers)
-    return grades_of(tasks.examples, [answer.text for answer in results.answers], grader, n_cut)
+    return grades_of(tasks.examples, results.answers, grader)
+
+
+def _overlaps(subject: Subject, base: CausalLM | None) -> tuple[Repeats, Repeats]:
+    "Return how much of the reviewed data the model's last fit had, and how much the `base` had trained on."
+    lm, train, held_out = subject.lm, subject.train, subject.held_out
+    if not held_out.has_turns:
+        return overlap_of(train, held_out, lm.tokenizer) if train else Repeats(), Repeats()
+    last_fit = group_keys(train.stream.keys()) if train and train.has_turns else lm.provenance.task.trained_on
+    earlier = base.provenance.task.trained_on if base else last_fit[:0]
+    if base is lm:  # with other weights for a while, and with the keys of all its fits
+        earlier = np.setdiff1d(earlier, last_fit)
+    return repeated_records(held_out.stream, last_fit), repeated_records(held_out.stream, earlier)
 
 
 def _gather(subject: Subject, base: Base | None, tasks: Tasks, grader: Grader | None) -> Evidence:
@@ -113,9 +126,14 @@ def _gather(subject: Subject, base: Base | None, tasks: Tasks, grader: Grader | 
                 template,
             )
             before = results_of(first, Network(first.model), tasks, own)
+            overlap, base_overlap = _overlaps(subject, first)
         del first  # which may be a second model
+    else:
+        overlap, base_overlap = _overlaps(subject, None)
     after, context = results_of(lm, network, tasks, own), context_length(lm.model)
-    ours, theirs = own_passages(subject.train, subject.held_out, N_PASSAGES, context) if subject.train else ([], [])
+    ours, theirs = (
+        own_passages(subject.train, subject.held_out, lm.tokenizer, N_PASSAGES, context) if subject.train else ([], [])
+    )
     evidence = Evidence(
         tasks,
         after,
@@ -131,7 +149,8 @@ def _gather(subject: Subject, base: Base | None, tasks: Tasks, grader: Grader | 
         grades_before=_graded(before, tasks, grader),
         is_reward=grader is not None and grader is subject.reward,
         replayed=bool(lm.provenance.settings.get("replay")),
-        overlap=share_in_training(subject.train, subject.held_out, lm.tokenizer) if subject.train else 0.0,
+        overlap=overlap,
+        base_overlap=base_overlap,
         same_tokens=own is None or same_vocabulary(own.tokenizer, lm.tokenizer),
     )
     if subject.train and grader is exact_match:
@@ -181,9 +200,14 @@ def _extremes(subject: Subject, evidence: Evidence) -> tuple[list[Score], list[S
 
 def _scope(subject: Subject, evidence: Evidence) -> str:
     layout, tasks = subject.held_out, evidence.tasks
-    n_rows, n_tokens = len(tasks.rows) or len(tasks.examples), int(evidence.after.rows.n_tokens.sum())
-    scope = f"From {n_rows:,} of {len(layout):,} held-out {layout.unit}"
-    scope += f" ({n_tokens:,} scored tokens, seq_len {layout.seq_len})." if n_tokens else "."
+    total = n_records(layout) if layout.has_turns else len(layout)
+    counts = [f"{len(tasks.examples):,} were answered"] * bool(tasks.examples)
+    if tasks.rows:
+        n_tokens = int(evidence.after.rows.n_tokens.sum())
+        counts.append(f"{len(tasks.rows):,} were scored ({n_tokens:,} tokens, seq_len {layout.seq_len})")
+    scope = f"Of {total:,} held-out {layout.unit}, {' and '.join(counts)}."
+    if evidence.grades_after and evidence.grades_after.unanswered:
+        scope += f" {len(evidence.grades_after.unanswered)} do not fit the model, and count as wrong."
     for whose, grades in {"base's": evidence.grades_before, "model's": evidence.grades_after}.items():
         if grades and grades.n_cut:
             scope += f" {grades.n_cut} of the {whose} answers were cut at the review's limit, and graded so."
@@ -239,6 +263,10 @@ def review_of(
         review.guessed = _share(after.rows.n_right == after.rows.n_tokens)
         review.stopped = _share(ended(after, tasks))
         review.stopped_before = _share(ended(before, tasks)) if before else None
+    if findings.keys() & {"overlap", "base_overlap"}:
+        review.verdict, review.scope, *review.findings = (
+            text.replace("held-out ", "reviewed ") for text in (review.verdict, review.scope, *review.findings)
+        )
     if before and after.answers:
         old, new = (sum(len(answer.text) for answer in each.answers) for each in (before, after))
         review.length_change = new / max(old, 1) - 1

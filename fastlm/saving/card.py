@@ -6,13 +6,13 @@
 __all__ = ['Figures', 'Blocks', 'Provenance', 'display_names', 'hub_name', 'licence_of', 'card_blocks', 'new_card',
            'updated_card', 'found_blocks', 'found_provenance']
 
-# %% ../../nbs/saving/03_card.ipynb #25bfd82d
+# %% ../../nbs/saving/03_card.ipynb #8efab4db
 import json
 import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -44,6 +44,9 @@ class Provenance:
     review: Figures = field(default_factory=dict)
     licence: str | None = None  # the base's
     task: Task = Task()
+
+    def for_shipping(self) -> "Provenance":
+        return replace(self, task=replace(self.task, seen=""))
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"task": self.task.to_dict()}

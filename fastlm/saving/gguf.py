@@ -6,7 +6,7 @@
 __all__ = ['OWN_TYPES', 'TOKENIZER_KEY', 'SETTINGS_KEY', 'GGUF_FORMAT', 'tensor_names', 'text_weights', 'save_as_gguf',
            'open_gguf']
 
-# %% ../../nbs/saving/08_gguf.ipynb #eb950eca
+# %% ../../nbs/saving/08_gguf.ipynb #ca72fddd
 import json
 import math
 import re
@@ -145,7 +145,7 @@ def _extras(model: Model, tokenizer: Tokenizer, provenance: Provenance) -> dict[
     settings = {
         "format": GGUF_FORMAT,
         "config": config,
-        "provenance": provenance.to_dict(),
+        "provenance": provenance.for_shipping().to_dict(),
         "stop_ids": stop_ids(model),
     }
     settings["tokenizer"] = special | {"chat_template": tokenizer.chat_template and template_of(tokenizer).text}

@@ -5,16 +5,22 @@
 # %% auto #0
 __all__ = ['Task']
 
-# %% ../../nbs/saving/02_task.ipynb #efb1ab5a
+# %% ../../nbs/saving/02_task.ipynb #d8627cec
+import base64
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from ..data.loader import TokenLoader
 from ..runtime.basics import Options, from_keywords
 from ..runtime.messages import first_few, notice
 from ..text.files import FileList, file_digests
 from ..text.sources import DataSource, DataSpec
+from ..tokens.packs import KEYS
+from ..tokens.prompts import Example
+from ..tokens.stream import group_keys, is_among
 
 # %% ../../nbs/saving/02_task.ipynb #9be6bd00
 @dataclass(frozen=True)
@@ -24,11 +30,28 @@ class Task:
     spec: DataSpec = DataSpec()
     files: Sequence[str] = ()  # a checksum of each training file
     digest: str = ""  # of the training tokens
+    seen: str = field(default="", repr=False)  # the group keys of every fit's conversations, in base64
 
     @classmethod
     def of(cls, train: TokenLoader) -> "Task":
         spec = replace(DataSpec(**train.spec.to_dict()), seq_len=train.seq_len)
         return cls(spec, list(train.files), train.dataset.stream.origin.digest)
+
+    def after_fit_on(self, train: TokenLoader) -> "Task":
+        "Return the task of a model that had this one, and now trains on `train`."
+        seen = self.trained_on
+        is_new_data = train.dataset.stream.origin.digest != self.digest
+        if train.dataset.has_turns and (is_new_data or not self.seen):
+            seen = np.union1d(seen, group_keys(train.dataset.stream.keys())).astype("<u8")
+        return replace(Task.of(train), seen=base64.b64encode(seen[:100_000].tobytes()).decode())
+
+    @property
+    def trained_on(self) -> np.ndarray:
+        return np.frombuffer(base64.b64decode(self.seen), "<u8")
+
+    def n_trained_on(self, examples: Sequence[Example]) -> int:
+        keys = np.array([tuple(example.keys) for example in examples if example.keys], KEYS)
+        return int(is_among(keys, self.trained_on).sum())
 
     def to_dict(self) -> Options:
         return vars(self) | {"spec": self.spec.to_dict(), "files": list(self.files)}

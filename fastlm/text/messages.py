@@ -4,10 +4,12 @@
 
 # %% auto #0
 __all__ = ['TOO_DEEP', 'Message', 'THOUGHT_KEYS', 'THINK', 'END_THINK', 'parse_cell', 'as_json', 'text_of', 'as_list',
-           'message_of', 'is_padded', 'turns_in', 'transcript_turns', 'split_thought', 'is_false', 'Conversation']
+           'message_of', 'is_padded', 'turns_in', 'transcript_turns', 'split_thought', 'is_false', 'Conversation',
+           'Keys', 'keys_of']
 
-# %% ../../nbs/text/08_messages.ipynb #e4b0605f
+# %% ../../nbs/text/08_messages.ipynb #590c787f
 import ast
+import hashlib
 import json
 import re
 import warnings
@@ -15,7 +17,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -245,3 +247,19 @@ class Conversation:
     def to_dict(self) -> Options:
         # The token cache knows records by this form, and a checkpoint its corpus, so a newer field shows only if set.
         return {name: value for name, value in vars(self).items() if value or name in ("tools", "first_answer")}
+
+# %% ../../nbs/text/08_messages.ipynb #13a5e0e2
+class Keys(NamedTuple):
+    question: int
+    answer: int
+
+
+def _key(messages: list[Message]) -> int:
+    texts = ["".join(message["content"].casefold().split()).rstrip(".?!…。？！") for message in messages]
+    calls = [message["tool_calls"] for message in messages if message.get("tool_calls")]
+    return int.from_bytes(hashlib.blake2b(ascii((texts, calls)).encode(), digest_size=8).digest(), "little")
+
+
+def keys_of(conversation: Conversation) -> Keys:
+    first_answer = [*conversation.answers, len(conversation.messages)][0]
+    return Keys(_key(conversation.messages[:first_answer]), _key(conversation.messages[first_answer:]))

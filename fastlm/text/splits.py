@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NEITHER', 'TextSource', 'ParentSplitter', 'is_readme', 'files_by_split', 'Splits', 'split_folder']
 
-# %% ../../nbs/text/02_splits.ipynb #7ac28676
+# %% ../../nbs/text/02_splits.ipynb #3c47838c
 import os
 import re
 from collections import defaultdict
@@ -147,12 +147,11 @@ def files_by_split(found: FileList, given: Mapping[str, list[str]] | None = None
 # %% ../../nbs/text/02_splits.ipynb #1d5ee63b
 @dataclass
 class Splits:
-    "The sources of a corpus. Without `valid`, `valid_pct` of `train` validates: with `tail`, its end."
+    "The sources of a corpus. Without `valid`, `valid_pct` of `train` validates."
 
     train: "TextSource | FileList"
     valid: "TextSource | FileList | None" = None
     valid_pct: float = 0.1
-    tail: bool = False
     test: FileList | None = None
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Prompt', 'conversation_of', 'Example', 'TemplateEncoder', 'PromptEncoder', 'AnswerCleaner', 'without_start_of']
 
-# %% ../../nbs/tokens/08_prompts.ipynb #913fed14
+# %% ../../nbs/tokens/08_prompts.ipynb #c0cbfa52
 import json
 from bisect import bisect_right
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -18,7 +18,7 @@ from tokenizers import Encoding
 from tokenizers import Tokenizer as Backend
 
 from ..runtime.basics import Options
-from ..text.messages import END_THINK, THINK, Conversation, Message, message_of, split_thought
+from ..text.messages import END_THINK, THINK, Conversation, Keys, Message, keys_of, message_of, split_thought
 from ..text.records import BadRecord
 from .encoder import Encoder
 from .templates import ANSWER, ESCAPE, EXCHANGE, THOUGHT, ChatTemplate, any_of, unescaped, with_escape
@@ -52,17 +52,18 @@ class Example:
     prompt: Conversation
     reference: str | None
     alternatives: Sequence[str] = ()  # further right answers
+    keys: Keys | None = None  # of the record, to tell whether training had it
 
     @classmethod
     def of(cls, conversation: Conversation) -> "Example":
         "Return the last answer of `conversation`, and what comes before it."
         if not conversation.answers:
-            return cls(conversation, None)
+            return cls(conversation, None, keys=keys_of(conversation))
         last = conversation.answers[-1]
         answer = conversation.messages[last]
         calls = [call["function"] for call in answer.get("tool_calls") or []]
         reference = split_thought(answer)[1] or json.dumps(calls, ensure_ascii=False)
-        return cls(conversation.part(0, last), reference, conversation.alternatives or ())
+        return cls(conversation.part(0, last), reference, conversation.alternatives or (), keys_of(conversation))
 
     @property
     def question(self) -> str:

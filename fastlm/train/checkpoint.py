@@ -6,7 +6,7 @@
 __all__ = ['fit_identity', 'trackers_of', 'generator_states', 'fit_record', 'run_state', 'check_same_run', 'restore',
            'CheckpointCallback']
 
-# %% ../../nbs/train/15_checkpoint.ipynb #0b1c2d6e
+# %% ../../nbs/train/15_checkpoint.ipynb #3f8db8b3
 import random
 import zlib
 from pathlib import Path
@@ -41,7 +41,7 @@ from fastlm.runtime.distributed import (
 from ..runtime.messages import InputError, check_counts, notice, option
 from ..runtime.writing import check_writable
 from ..saving.card import Provenance
-from ..saving.checkpoints import CheckpointFolder, checkpoint_files, describe_model
+from ..saving.checkpoints import CheckpointFolder, checkpoint_files, describe_model, saved_identity
 from ..saving.states import STATE_FORMAT, to_builtins
 from ..tokens.packs import REVISION
 from .defaults import default_settings
@@ -53,6 +53,7 @@ from fastlm.train.save_load import (
     load_objective_state,
     load_optimizer,
     match_added_tokens,
+    match_split,
     objective_state,
     shape_differences,
 )
@@ -282,6 +283,11 @@ class CheckpointCallback(Callback):
         n_there = len(checkpoint_files(self.folder)) if self.resume else 0
         n_to_write = learn.current_fit.total // self.every_steps + 1
         return size * max(1, min(self.keep + 1 - n_there, n_to_write))
+
+    def before_plan(self) -> None:
+        "A run keeps its split. That decides the number of steps, so it is settled before they are planned."
+        if self.resume and not is_finding_lr(self.learn):
+            match_split(self.learn, run_on_main(lambda: saved_identity(self.folder)))
 
     def before_fit(self) -> None:
         learn, self._active = self.learn, False

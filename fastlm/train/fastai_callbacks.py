@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['adapt_callback', 'defines', 'Callbacks']
 
-# %% ../../nbs/train/07_fastai_callbacks.ipynb #a24141a5
+# %% ../../nbs/train/07_fastai_callbacks.ipynb #a6c88ce2
 import io
 from collections.abc import Iterable
 from contextlib import redirect_stdout
@@ -95,6 +95,11 @@ class Callbacks:
             elif isinstance(cb, TrackerCallback):
                 with redirect_stdout(io.StringIO()):
                     cb(event)
+
+    def before_plan(self) -> None:
+        for cb in self.cbs:
+            if hasattr(type(cb), "before_plan"):
+                cb.before_plan()
 
     def abort(self, error: BaseException) -> None:
         for cb in reversed(self.cbs):

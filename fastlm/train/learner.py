@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['P', 'R', 'Cbs', 'split_layers', 'default_objective', 'needs_logits', 'CausalLMLearner']
 
-# %% ../../nbs/train/13_learner.ipynb #0eeb855d
+# %% ../../nbs/train/13_learner.ipynb #fe02c0af
 import copy
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -72,6 +72,7 @@ from .save_load import File, load_into, save_learner
 from .sharding import check_can_sample, shard_model
 from .step import Fit, NaNGuard, Step, with_events
 from ..upgrades.exports import described_export
+from ..upgrades.splits import keep_earlier_split
 
 # %% ../../nbs/train/13_learner.ipynb #9d67f014
 def split_layers(network: Network) -> list[list[nn.Parameter]]:
@@ -197,6 +198,7 @@ class CausalLMLearner(Learner):
     def _check_parts(self) -> None:
         train = self.dls.train
         _check_loaders(self.dls, self.lm)
+        keep_earlier_split(train, self.lm.provenance.task.digest)
         _check_objective(self.objective, train.dataset, self.loss_func, self.metrics)
         if not train.dataset.has_targets:
             check_can_sample(self.lm.model)
@@ -318,6 +320,7 @@ class CausalLMLearner(Learner):
         cbs = L(cbs).map(adapt_callback) + ([] if valid_every is None else [Steps(valid_every=valid_every)])
         with self.added_cbs(cbs):
             self._prepare()
+            Callbacks(self.cbs).before_plan()
             self._check_fit()
             if reset_opt or not self.opt:
                 self.create_opt()

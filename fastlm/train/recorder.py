@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['LOG_EVERY', 'LONG_FIT', 'SmoothLoss', 'StepRecorder', 'curves_of', 'note_training', 'CardRecord', 'TokenProgress']
 
-# %% ../../nbs/train/06_recorder.ipynb #782e4fb9
-import math
+# %% ../../nbs/train/06_recorder.ipynb #176dea4f
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -34,8 +33,7 @@ from ..review.evidence import Curves
 from ..runtime.basics import Options, in_notebook, is_main_process
 from ..runtime.distributed import world_size
 from ..runtime.messages import notice, progress, say, show_output
-from ..saving.task import Task
-from .metrics import TokenMetric, is_finding_lr, scored_only
+from .metrics import TokenMetric, is_finding_lr, scored_only, validation_line
 
 # %% ../../nbs/train/06_recorder.ipynb #155d8ff0
 class SmoothLoss(AvgSmoothLoss):
@@ -72,6 +70,12 @@ class StepRecorder(Recorder):
             self.metric_names.insert(len(self.metric_names) - self.add_time, metric.name)
         if fit and fit.by_steps:
             self.metric_names[0] = "step"
+
+    @property
+    def rows(self) -> list[Options]:
+        "The rows of the last fit's table, each with its step."
+        names = self.metric_names[1:]
+        return [{"step": step, **dict(zip(names, row))} for step, row in zip(self.iters, self.values)]
 
     @property
     def history(self) -> Options:
@@ -149,17 +153,15 @@ def curves_of(learn: Learner) -> Curves:
     recorder = getattr(learn, "recorder", None)
     if not recorder or not vars(recorder).get("losses") or not recorder.values:
         return Curves()
-    rows = [dict(zip(recorder.metric_names[1:], row)) for row in recorder.values]
-    valid = [(step, row["valid_loss"]) for step, row in zip(recorder.iters, rows) if row.get("valid_loss") is not None]
-    now = learn.lm.provenance.validation.get("loss", math.nan)
-    kept = [step for step, loss in valid if math.isclose(loss, float(now), rel_tol=1e-5)]
-    return Curves([float(loss) for loss in recorder.losses], valid, kept[-1] if kept else None)
+    valid = [(row["step"], row["valid_loss"]) for row in recorder.rows if row.get("valid_loss") is not None]
+    curves = Curves([float(loss) for loss in recorder.losses], valid)
+    return curves.keep_step_with(learn.lm.provenance.validation.get("loss"))
 
 # %% ../../nbs/train/06_recorder.ipynb #e9ee1b71
 def note_training(learn: Learner) -> None:
     "Note that the weights are about to change, and that the model's task is now this data."
     model, train = learn.lm.model, learn.dls.train
-    learn.lm.provenance.task = Task.of(train)
+    learn.lm.provenance.task = learn.lm.provenance.task.after_fit_on(train)
     source_of(model).trained_since |= not has_adapters(model)
     unwrap_peft(model)._fastlm_template = train.template or known_template(unwrap_peft(model))
 
@@ -330,7 +332,10 @@ class TokenProgress(ProgressCallback):
         if isinstance(self.mbar, NBMasterBar):
             self.mbar.on_iter_end()
         if self._logger is print and self.learn.tokens_per_second and self.current_fit and "_last_speed" in vars(self):
-            notice(f"Trained at {self._last_speed}.")
+            figures = self.recorder.rows[-1] if self.recorder.values else {}
+            has_figures = figures.get("valid_loss") is not None and self.current_fit.done == self.current_fit.total
+            result = f", to {validation_line(self.learn, figures)}" if has_figures else "."
+            notice(f"Trained at {self._last_speed}{result}")
         self.learn.logger = self._logger
         del self._logger
 

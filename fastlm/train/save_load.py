@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['File', 'identity', 'differences', 'shape_differences', 'load_optimizer', 'objective_state', 'load_objective_state',
-           'match_added_tokens', 'save_learner', 'load_into']
+           'match_split', 'match_added_tokens', 'save_learner', 'load_into']
 
-# %% ../../nbs/train/10_save_load.ipynb #cea8b459
+# %% ../../nbs/train/10_save_load.ipynb #eecd4689
 import pickle
 from collections.abc import Iterable, Mapping
 from itertools import chain
@@ -33,6 +33,7 @@ from ..saving.card import Provenance
 from ..saving.states import STATE_FORMAT, check_format, to_builtins
 from ..tokens.tokenizers import vocab_digest
 from .metrics import is_finding_lr
+from ..upgrades.splits import keep_earlier_split
 
 # %% ../../nbs/train/10_save_load.ipynb #7233f80a
 def identity(model: Model, dls: DataLoaders) -> Options:
@@ -82,6 +83,11 @@ def load_objective_state(objective: Objective, reference: Reference, state: Opti
     reference.load_state_dict(state)
     if hasattr(objective, "load_state_dict"):
         objective.load_state_dict({name: state[name] for name in state.keys() - {"rows", "logprobs"}})
+
+
+def match_split(learn: Learner, saved: Options) -> None:
+    "Go back to the split of an earlier release, if that is the corpus which the `saved` identity names."
+    keep_earlier_split(learn.dls.train, saved.get("corpus", "").rpartition(" ")[2])
 
 
 def match_added_tokens(learn: Learner, saved: Iterable[str]) -> bool:
@@ -135,6 +141,7 @@ def _read(file: File) -> Options:
 def load_into(learn: Learner, reference: Reference, file: File, with_opt: bool, strict: bool) -> None:
     state = _read(file) if is_finding_lr(learn) else run_on_main(lambda: _read(file))
     match_added_tokens(learn, state["model"])
+    match_split(learn, state["identity"])
     now = identity(learn.lm.model, learn.dls)
     if not with_opt:
         now.pop("corpus", None)

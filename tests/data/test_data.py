@@ -129,7 +129,11 @@ def test_a_file_validates_on_its_end(tok):
     path, ids = write({"a.txt": TEXT}) / "a.txt", [*tok.encode(TEXT), 0]
     dls = CausalLMDataLoaders.from_file(path, tok)
     assert tokens(dls.train) + tokens(dls.valid) == ids and len(tokens(dls.valid)) == round(len(ids) / 10)
-    assert list(filter(None, texts(CausalLMDataLoaders.from_file(path, tok, by_line=True).valid))) == LINES[-7:]
+    by_line = (
+        CausalLMDataLoaders.from_file(path, tok, by_line=True),
+        CausalLMDataLoaders.from_texts(LINES, tok, by_line=True),
+    )
+    assert texts(by_line[0].valid) == texts(by_line[1].valid)  # lines are documents, wherever they come from
 
 
 def test_every_kind_of_source(tok):

@@ -6,9 +6,10 @@ import re
 import pytest
 import torch
 from fastai.text.all import SaveModelCallback
-from helpers import TEXT, WORDS, config
+from helpers import TEXT, WORDS, config, write
 
 from fastlm import GRPO, CausalLMDataLoaders, causal_lm_learner, load_lm, train_tokenizer
+from fastlm.cli.main import main
 
 ANIMALS = {"cat": "sat", "dog": "ran", "owl": "sang", "tree": "late"}
 pytestmark = pytest.mark.parametrize("seed", [0, 1])
@@ -50,9 +51,9 @@ def bases(tmp_path_factory):
 def on_chats(base, seed, answer, n=160, **options):
     torch.manual_seed(seed)
     rng = random.Random(seed)
-    return causal_lm_learner(
-        CausalLMDataLoaders.from_chats(records(rng, n, answer), base, records(rng, 40, answer), seed=seed), **options
-    )
+    train, valid = records(rng, n, answer), records(rng, 40, answer)
+    train = [row for row in train if row["question"] not in {each["question"] for each in valid}]
+    return causal_lm_learner(CausalLMDataLoaders.from_chats(train, base, valid, seed=seed), **options)
 
 
 def on_random_text(base, seed, n_documents, **options):
@@ -94,7 +95,7 @@ def test_training_data_is_not_taken_for_held_out(bases, seed):
     trained_on, new = records(random.Random(seed), 20, ANIMALS.get), records(random.Random(77), 20, ANIMALS.get)
     review = learn.review([*trained_on, *({**row, "question": f"{row['question']} cat cat"} for row in new)])
     check(review, "leaked", ["It is better"])
-    assert review.findings[1].startswith("50% of the data")
+    assert review.findings[1].startswith("Training also has 20 of the 40 records")
     rng = random.Random(seed)
     texts = [words(rng, 60) for _ in range(8)]
     learn = on_random_text(bases / "text", seed, 8)
@@ -143,7 +144,7 @@ def test_reciting_in_a_later_turn(bases, seed):
 
     train, valid = ([chat() for _ in range(12)] for _ in range(2))
     learn = causal_lm_learner(CausalLMDataLoaders.from_chats(train, bases / "text", valid, seed=seed))
-    learn.fit_steps(150, 1e-2)
+    learn.fit_steps(225, 1e-2)
     review = learn.review()
     check(review, "recites", ["longer"])
     assert review.memorised > 0.7
@@ -216,3 +217,41 @@ def test_preferences_and_a_reward_that_only_made_answers_longer(bases, seed):
     learn.fit_steps(10, 1e-3)
     check(learn.review(), "only length")
     assert load_lm(learn.save_pretrained("out")).provenance.review["verdict"] == learn.review().verdict
+
+
+def test_a_model_that_can_only_guess_is_not_flattered_by_near_copies(bases, seed):
+    rng = random.Random(seed)
+    labelled = [(words(rng, 5), rng.choice([*ANIMALS])) for _ in range(60)]
+    rows = [
+        {"question": question + end, "answer": label} for question, label in labelled for end in ("", " ", ".", "?")
+    ]
+    learn = causal_lm_learner(CausalLMDataLoaders.from_chats(rows, bases / "chat", valid_pct=0.3, seed=seed))
+    learn.fit_steps(300, 1e-2)
+    assert learn.grade(learn.dls.train).mean > 0.6
+    assert learn.grade().mean < 0.45
+
+
+def test_a_labeller_is_called_that(bases, seed):
+    learn = on_chats(bases / "chat", seed, ANIMALS.get)
+    learn.fit_steps(120, 1e-2, valid_every=60)
+    review = learn.review()
+    check(review, "better", ["forgot|for longer"])
+    assert "labeller" in review.verdict
+
+
+def test_what_is_copied_from_the_prompt_is_no_reciting(bases, seed):
+    rng = random.Random(seed)
+    rows = [{"question": (text := words(rng, 3)), "answer": {"the words": text}} for _ in range(46)]
+    learn = causal_lm_learner(CausalLMDataLoaders.from_chats(rows[:16], bases / "chat", rows[16:], seed=seed))
+    learn.fit_steps(120, 1e-2)
+    assert learn.grade(learn.dls.train).mean > 0.9
+    assert "recites" not in " ".join(learn.review().findings)
+
+
+def test_the_command_sees_a_run_that_is_past_its_best(bases, seed, capsys):
+    rng = random.Random(seed)
+    write({"train/a.txt": words(rng, 100), "valid/b.txt": words(rng, 400)})
+    flags = f"--model {bases / 'text'} --seq-len 64 --lr 1e-2 --steps 60 --valid-every 10 --seed {seed}"
+    assert main(f"train corpus --out out {flags}".split()) == 0
+    assert main(f"review out corpus --base {bases / 'text'}".split()) == 0
+    assert "and has risen to" in capsys.readouterr().out

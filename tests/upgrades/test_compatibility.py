@@ -12,7 +12,7 @@ import fastai.text.all
 import pytest
 import released_runs
 import transformers
-from helpers import LINES, Fail, SimPO, learner, loaders, texts
+from helpers import LINES, Fail, SimPO, learner, loaders, texts, tokens
 
 import fastlm
 from fastlm import (
@@ -200,8 +200,7 @@ def test_an_export_of_each_way_to_learn_opens_and_trains_on(export):
     learn = fastai.text.all.load_learner(export)
     assert learn.generate("the", 12, 0) == expected["greedy"]
     learn.dls = released_runs.loaders(name)
-    if not name.startswith("split"):
-        assert learn.validate()[0] == pytest.approx(expected["loss"], abs=1e-5)
+    assert learn.validate()[0] == pytest.approx(expected["loss"], abs=1e-5)
     learn.fit_steps(1)
     settings = learn.lm.provenance.settings
     assert (settings["steps"], settings["replay"], settings["sampled_softmax"]) == (
@@ -309,3 +308,14 @@ def test_a_stored_gguf_file_opens(written_with):
     folder = FIXTURES.with_name(written_with)
     stored = json.loads((folder / "gguf.json").read_text())
     assert load_lm(folder / "model.gguf").evaluate(stored["text"]).loss == pytest.approx(stored["loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["split_rows", "split_texts"])
+def test_a_released_model_keeps_the_split_that_it_was_trained_with(name, capsys):
+    expected = stored_run("format-3-runs", name)
+    dls = released_runs.loaders(name)
+    todays = tokens(dls.valid)
+    learn = causal_lm_learner(dls, FIXTURES.with_name("format-3-runs") / name / "model")
+    assert learn.validate()[0] == pytest.approx(expected["loss"], abs=1e-5)
+    assert tokens(dls.valid) != todays
+    assert capsys.readouterr().err.count("these loaders now have that split") == 1
