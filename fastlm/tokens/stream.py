@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..runtime.messages import InputError, option
+from ..runtime.messages import InputError, notice, option
 from ..text.records import HINT
 from .packs import KEYS, Pack
 
@@ -214,8 +214,11 @@ def split_stream(stream: Stream, valid_pct: float, seed: int | None, may_cut: bo
     are_long = len(stream) >= 1024 * len(lengths) and not valid_pct / 2 <= share <= 2 * valid_pct
     if may_cut and len(stream) >= 4 and (are_long or not share):
         n_training = _cuts(lengths, ranks, valid_pct)
+    elif not share and len(lengths) > 1:
+        notice(f"All {len(lengths):,} records or lines are copies of one, so all train and none validates.")
+        return stream, stream.take([])
     elif not share:
-        found, needed = (f"{len(stream)} tokens", "4 tokens") if may_cut else ("1 distinct line or record", "2")
+        found, needed = (f"{len(stream)} tokens", "4 tokens") if may_cut else ("1 line or record", "2")
         raise InputError(
             f"The text is too short to split: found {found}, and training and validation need {needed}. "
             f"Add text, or pass {option('valid_pct', 0)}."
