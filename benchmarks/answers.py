@@ -1,14 +1,9 @@
 """Answering in bulk: SmolLM2-135M-Instruct on the instructions and Banking77."""
 
-import json
-import shutil
-import socket
-import subprocess
+import os
+import tempfile
 import time
-import urllib.request
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -57,10 +52,21 @@ def _transformers(lm: Any, questions: list[str], choices: list[str] | None, bs: 
     return [answers[i] for i in range(len(prompts))]
 
 
-def answer_job(who: str, data: str, task: str, bs: int = 32, precision: str = "fp32") -> Result:
+def labeller_job(data: str, folder: str) -> Result:
+    "Tunes the model on Banking77, since the cost of exact choices depends on how sure a model is."
+    from fastlm import CausalLMDataLoaders, causal_lm_learner
+
+    columns = {"user_col": "text", "assistant_col": "category"}
+    dls = CausalLMDataLoaders.from_chats(banking(data, "train_10"), MODEL, valid_pct=0, bs=16, seed=0, **columns)
+    learn = causal_lm_learner(dls)
+    learn.fit_one_cycle(2)
+    return {"model": str(learn.save_pretrained(folder))}
+
+
+def answer_job(who: str, data: str, task: str, model: str = MODEL, bs: int = 32, precision: str = "fp32") -> Result:
     from fastlm import load_lm
 
-    lm, (questions, choices) = load_lm(MODEL, dtype=precision), _task(data, task)
+    lm, (questions, choices) = load_lm(model, dtype=precision), _task(data, task)
     lm.chat("Hello", max_new_tokens=2)  # which reads the weights from the disk
     start = time.perf_counter()
     if who == "fastlm":
@@ -68,40 +74,6 @@ def answer_job(who: str, data: str, task: str, bs: int = 32, precision: str = "f
     else:
         answers = _transformers(lm, questions, choices, bs)
     return {"answers/s": len(answers) / (time.perf_counter() - start), "answers": answers}
-
-
-def server_job(data: str, task: str, dtype: str, slots: int = 16) -> Result:
-    "llama.cpp's server on this machine, with its slots kept busy."
-    import torch
-
-    from fastlm import load_lm
-
-    file, (questions, choices) = load_lm(MODEL).save_gguf("model.gguf", dtype), _task(data, task)
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    grammar = {"grammar": "root ::= " + " | ".join(map(json.dumps, choices))} if choices else {}
-
-    def ask(question: str) -> str:
-        body = {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": LIMIT} | grammar
-        request = urllib.request.Request(f"http://127.0.0.1:{port}/v1/chat/completions", json.dumps(body).encode())
-        reply = json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=300))
-        return reply["choices"][0]["message"]["content"]
-
-    flags = f"--host 127.0.0.1 --port {port} -t {torch.get_num_threads()} -np {slots} -c {256 * slots} --jinja"
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen(["llama-server", "-m", file, *flags.split()], **quiet) as server:
-        try:
-            for _ in range(300):
-                time.sleep(0.1)
-                with suppress(OSError):
-                    ask("Hello")
-                    break
-            start = time.perf_counter()
-            answers = list(ThreadPoolExecutor(slots).map(ask, questions))
-            return {"answers/s": len(answers) / (time.perf_counter() - start), "answers": answers}
-        finally:
-            server.kill()
 
 
 def best_batch_size(job: Result) -> int:
@@ -113,16 +85,18 @@ def n_same(runs: list[Result], others: list[Result]) -> int:
 
 
 def answering(data: str, repeats: int) -> None:
-    "answers a second beside transformers' generate at its best batch size, and llama.cpp's server if it is there"
-    for task in ("instructions", "banking77"):
-        job = {"job": "answers.answer_job", "data": data, "task": task}
-        best = best_batch_size(job)
-        results = in_turn(repeats, {who: job | {"who": who, "bs": best} for who in ("fastlm", "transformers")})
-        same = n_same(results["fastlm"], results["transformers"])
-        print(f"{task}: the peer's batches have {best} rows, and {same} of {N_PROMPTS} answers are the same\n")
-        if shutil.which("llama-server"):
-            results["llama.cpp, f32"] = [run("answers.server_job", data=data, task=task, dtype="f32")]
-        compare(results, "answers/s", "transformers")
+    "answers a second beside transformers' generate at its best batch size, freely and among a tuned model's labels"
+    with tempfile.TemporaryDirectory() as folder:
+        labeller = (
+            os.environ.get("BENCHMARK_LABELLER") or run("answers.labeller_job", data=data, folder=folder)["model"]
+        )
+        for task, model in {"banking77": labeller, "instructions": MODEL}.items():
+            job = {"job": "answers.answer_job", "data": data, "task": task, "model": model}
+            best = best_batch_size(job)
+            results = in_turn(repeats, {who: job | {"who": who, "bs": best} for who in ("fastlm", "transformers")})
+            same = n_same(results["fastlm"], results["transformers"])
+            print(f"{task}: the peer's batches have {best} rows, and {same} of {N_PROMPTS} answers are the same\n")
+            compare(results, "answers/s", "transformers")
 
 
 def many_job(n: int) -> Result:

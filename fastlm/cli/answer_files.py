@@ -15,7 +15,7 @@ import os
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import chain, count, islice
@@ -25,6 +25,7 @@ import pandas as pd
 import torch
 from filelock import FileLock, Timeout
 
+from ..grades.graders import Answer
 from ..lm.answers import warn_if_cut
 from ..lm.causal_lm import CausalLM, answerer_of
 from ..runtime.basics import Options
@@ -171,22 +172,28 @@ def _as_json(value: object) -> str:
 Cells = Mapping[object, object]
 
 
-class AnswerLines:
-    "Spells records with these `names` as lines of the file `path`, each with its answer in a further column."
+def _free_name(name: str, taken: set[str]) -> str:
+    return next(each for each in chain([name], (f"{name}_{n}" for n in count(2))) if each not in taken)
 
-    def __init__(self, path: Path, names: list[object]) -> None:
+
+class AnswerLines:
+    "Spells records with these `names` as lines of the file `path`, each with its answer in the `added` columns."
+
+    def __init__(self, path: Path, names: list[object], added: Sequence[str] = ("answer",)) -> None:
         kind = path.suffix.lower()
         if kind not in (".csv", ".tsv", ".jsonl", ".ndjson"):
             raise InputError(f"{option('out')} is a .csv, .tsv or .jsonl file, and {path.name} is none.")
         self.names, self.delimiter = names, {".csv": ",", ".tsv": "\t"}.get(kind)
-        candidates = chain(["answer"], (f"answer_{n}" for n in count(2)))
-        self.column = next(name for name in candidates if name not in map(fold_name, names))
+        taken = {*map(fold_name, names)}
+        self.columns = {name: _free_name(name, taken) for name in added}
         self.n_formulas = 0
 
-    def line(self, record: Cells, answer: str) -> str:
+    def line(self, record: Cells, values: Sequence[object]) -> str:
+        "Return `record` with `values` in the added columns."
+        added: Cells = dict(zip(self.columns.values(), values))
         if not self.delimiter:
-            return _as_json({**record, self.column: answer}) + "\n"
-        return self.cells([*(record.get(name) for name in self.names), answer])
+            return _as_json({**record, **added}) + "\n"
+        return self.cells([*(record.get(name) for name in self.names), *added.values()])
 
     def cells(self, values: Iterable[object]) -> str:
         "Return one line of a table."
@@ -208,7 +215,8 @@ class AnswerLines:
     def header(self) -> str:
         if not self.delimiter or all(isinstance(name, int) for name in self.names):
             return ""
-        return self.line({name: name.name if isinstance(name, Repeated) else name for name in self.names}, self.column)
+        names = [name.name if isinstance(name, Repeated) else name for name in self.names]
+        return self.cells([*names, *self.columns.values()])
 
 # %% ../../nbs/cli/03_answer_files.ipynb #0c316fb8
 class Questions:
@@ -279,7 +287,13 @@ def _model_digest(lm: CausalLM) -> str:
 _AT_A_TIME = 256
 
 
-def answer_file(lm: CausalLM, options: Options, questions: Questions, path: Path, overwrite: bool) -> None:
+def _details(answer: Answer) -> list[object]:
+    return [answer.text, float(f"{answer.confidence:.4g}"), answer.ended]
+
+
+def answer_file(
+    lm: CausalLM, options: Options, questions: Questions, path: Path, overwrite: bool, details: bool = False
+) -> None:
     "Write each of `questions` with its answer to `path`. `options` are those of `answer`."
     check_free(path, Path(questions.path), overwrite=True)  # whether a file there is ours is known later
     answerer, origin = answerer_of(lm, options), StreamInfo()
@@ -292,15 +306,16 @@ def answer_file(lm: CausalLM, options: Options, questions: Questions, path: Path
             answerer.prompt_ids(prompt, f"The prompt in {place}", must_fit=True)
     report_left_out(origin, "input")
     answerer.check_templated(prompt for _, _, prompt in questions.rows(Counter()) if prompt)
-    lines = AnswerLines(path, list(names))
-    settings = _digest([sorted(options.items()), questions.columns])
+    lines = AnswerLines(path, list(names), ["answer", "confidence", "finished"] if details else ["answer"])
+    settings = _digest([sorted(options.items()), questions.columns, details, list(lm.provenance.task.labels)])
     job = {"input": content.hexdigest()[:16], "model": _model_digest(lm), "settings": settings}
     with job_file(path, job, overwrite) as out:
         n_before, n_cut = out.progress.n_rows, 0
         if n_before:
             notice(f"{path} has {n_before:,} of {total:,} rows already, from the same model and settings.")
-        if lines.column != "answer":
-            notice(f"The input has a column 'answer', so the model's are in {lines.column!r}.")
+        for name, column in lines.columns.items():
+            if column != name:
+                notice(f"The input has a column {name!r}, so the model's are in {column!r}.")
         if not out.progress.n_bytes:
             out.append(lines.header(), 0)
         waiting = islice(questions.rows(Counter()), n_before, None)
@@ -312,10 +327,9 @@ def answer_file(lm: CausalLM, options: Options, questions: Questions, path: Path
                     [answerer.prompt_ids(prompt) for _, _, prompt in rows if prompt], bar.update
                 )
                 n_cut += sum(not completion.done for completion in completions)
-                texts = map(answerer.text, completions)
-                out.append(
-                    "".join(lines.line(row, next(texts) if prompt else "") for _, row, prompt in rows), len(rows)
-                )
+                answers = map(answerer.answer_of, completions)
+                added = (_details(next(answers)) if prompt else ["", None, None] for _, _, prompt in rows)
+                out.append("".join(lines.line(row, values) for (_, row, _), values in zip(rows, added)), len(rows))
                 bar.update(len(rows) - len(completions))
     lines.note_formulas()
     warn_if_cut(n_cut, total - n_before, answerer.decoder.settings.max_new_tokens)

@@ -81,6 +81,8 @@ def answering_options(args: Namespace) -> Options:
     options = given(args, *SAMPLING, "system", "template_kwargs", "bs")
     if args.choices:
         options["choices"] = _choices(args.choices)
+    if args.no_choices:
+        options["choices"] = False
     if args.schema:
         options["schema"] = args.schema.read_text(encoding="utf-8-sig")
     return {"temperature": 0, "max_new_tokens": 256} | options

@@ -32,6 +32,7 @@ from fastlm.cli.arguments import (
 )
 from .training import saved_curves, train
 from ..data.dataloaders import CausalLMDataLoaders
+from ..grades.graders import GRADERS
 from ..lm.causal_lm import CausalLM, load_lm
 from ..models.loading import context_length, source_of
 from ..models.lora import has_adapters
@@ -165,16 +166,16 @@ def grade(args: Namespace) -> None:
     if args.out:
         check_free(args.out, args.data, args.overwrite)
     options = given(args, *keyword_fields(ReadOptions, Columns)) | answering_options(args)
-    lm, grader = named_lm(args), named_grader(args.grader)
+    lm, grader = named_lm(args), args.grader and named_grader(args.grader)
     grades = lm.grade(args.data, grader, **options)
     change = None
     if args.out:
         write_table(grades.table, args.out)  # now, in case the base fails
     if args.base:
         base = load_lm(args.base, **given(args, "dtype"))
-        if not base.provenance.task.spec.kind:  # it was not tuned here, and is asked by the same columns
-            base.provenance.task = Task(lm.provenance.task.spec)
-        change = grades.versus(base.grade(args.data, grader, **options))
+        if not base.provenance.task.spec.kind:  # it was not tuned here, and is asked as the tuned one is
+            base.provenance.task = lm.provenance.task.for_base()
+        change = grades.versus(base.grade(args.data, grader or GRADERS[grades.grader], **options))
         if args.out:
             write_table(change.table, args.out)
     if args.json:
@@ -237,7 +238,7 @@ def export(args: Namespace) -> None:
 def answer(args: Namespace) -> None:
     lm = named_lm(args)
     questions = Questions(args.data, spec_of(args), lm.provenance.task.spec)
-    answer_file(lm, answering_options(args), questions, args.out, args.overwrite)
+    answer_file(lm, answering_options(args), questions, args.out, args.overwrite, args.details)
     say(str(args.out))
 
 

@@ -236,6 +236,7 @@ def _add_answering(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--bs", type=_count, help="prompts at a time")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--choices", nargs="+", metavar="TEXT", help="the only answers allowed, or a file with one on each line")
+    add("--no-choices", action="store_true", help="allow any text, where training had labels")
     add("--schema", type=_existing, metavar="FILE", help="a JSON Schema that every answer fits")
 
 
@@ -244,12 +245,13 @@ def _add_answer(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--out", required=True, type=_path, metavar="FILE", help="a .csv, .tsv or .jsonl; run again to go on"
     )
+    parser.add_argument("--details", action="store_true", help="add each answer's confidence, and whether it finished")
     parser.add_argument("--overwrite", action="store_true", help="start FILE again")
 
 
 def _add_grade(parser: argparse.ArgumentParser) -> None:
     _add_answering(parser)
-    parser.add_argument("--grader", default="exact_match", metavar="NAME", help=_GRADER)
+    parser.add_argument("--grader", metavar="NAME", help=f"{_GRADER} (default: that of training, or one that suits)")
     parser.add_argument("--base", metavar="MODEL", help="compare with this model, row by row")
     parser.add_argument(
         "--out", type=_path, metavar="FILE", help="write the answers and scores to a .csv, .tsv or .jsonl"
@@ -309,6 +311,7 @@ _SWITCHES_OFF = {
     "header": "--no-header",
     "quoted": "--no-quotes",
     "resume": "--restart",
+    "choices": "--no-choices",
     "chat_template": "--chat-template none",
 }
 

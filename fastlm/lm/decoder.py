@@ -12,8 +12,8 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -28,11 +28,11 @@ from transformers import (
 
 from ..kernels.matmul import onednn_matmuls
 from ..kernels.switching import faster_kernels, reusing_freed_memory
-from .generation import Completion, Decoding, Generator, QuickTopP
+from .generation import Completion, Decoding, Generator, QuickTopP, constrained
 from ..models.loading import context_length, eval_mode, input_device, quiet_transformers, unwrap_peft
 from ..models.vocabulary import Model, n_rows
 from ..runtime.basics import Options
-from ..runtime.devices import BatchLimit, capabilities
+from ..runtime.devices import BatchLimit, capabilities, to_device
 from ..runtime.distributed import has_shards
 from ..runtime.messages import notice
 from ..tokens.tokenizers import Tokenizer
@@ -56,21 +56,23 @@ class KVCache:
         self.mask = torch.zeros(1, 0, dtype=torch.long, device=input_device(model))  # [rows, positions in the cache]
         parameters = inspect.signature(unwrap_peft(model).forward).parameters
         self.cache_name = "cache" if "cache" in parameters else "past_key_values"
-        self.options = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
+        self.trims_logits = "logits_to_keep" in parameters
 
-    def feed(self, chunks: list[list[int]]) -> Tensor:
-        "Feed each row one of `chunks`, padded on the left, and return the next-token logits."
+    def feed(self, chunks: list[list[int]], n_kept: int = 1) -> Tensor:
+        "Feed each row one of `chunks`, padded on the left, and return the logits of the last `n_kept` positions."
         width, device = max(map(len, chunks)), self.mask.device
-        ids = torch.tensor([[0] * (width - len(chunk)) + chunk for chunk in chunks], device=device)
-        real = torch.tensor([[0] * (width - len(chunk)) + [1] * len(chunk) for chunk in chunks], device=device)
-        return self.run(ids, real)
+        ids = [[0] * (width - len(chunk)) + chunk for chunk in chunks]
+        real = [[0] * (width - len(chunk)) + [1] * len(chunk) for chunk in chunks]
+        both = to_device(torch.tensor([ids, real]), device)
+        return self.run(both[0], both[1], n_kept=n_kept)
 
-    def run(self, ids: Tensor, real: Tensor, shift: int = 0) -> Tensor:
-        "Add `ids` to the cache, masked where they are not `real`, and return the last position's logits."
+    def run(self, ids: Tensor, real: Tensor, shift: int = 0, n_kept: int = 1) -> Tensor:
+        "Add `ids` to the cache, masked where they are not `real`, and return logits [rows, n_kept, vocabulary]."
         self.mask = torch.cat([self.mask, real], 1)
         positions = (self.mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0) + shift
         inputs = {"input_ids": ids, "attention_mask": self.mask, "position_ids": positions, self.cache_name: self.cache}
-        return self.model(**inputs, **self.options, use_cache=True).logits[:, -1].float()
+        options = {"logits_to_keep": n_kept} if self.trims_logits else {}
+        return self.model(**inputs, **options, use_cache=True).logits[:, -n_kept:].float()
 
     def prefill(self, prompts: list[list[int]]) -> Tensor:
         "Copy the shared prefix once for each of `prompts`, which come longest first, and prefill them."
@@ -82,11 +84,11 @@ class KVCache:
             self.mask[n_begun:, n_shared:] = 0  # new rows are copies of the first, and share only its opening
             logits = self.feed([prompt[-unread : len(prompt) - left] for prompt in prompts[:n_joined]])
             unread = left
-        return logits
+        return logits[:, 0]
 
     def select(self, rows: list[int]) -> None:
         "Keep these `rows`. One that is named twice is there twice."
-        index = torch.tensor(rows, device=self.mask.device)
+        index = to_device(torch.tensor(rows), self.mask.device)
         if self.mask.shape[1]:
             self.cache.reorder_cache(index)
         self.mask = self.mask[index]
@@ -152,7 +154,10 @@ def _processors(settings: Decoding, options: Options, on_cpu: bool) -> LogitsPro
             steps.append((QuickTopP if on_cpu else TopPLogitsWarper)(settings.top_p))
     return steps
 
-# %% ../../nbs/lm/06_decoder.ipynb #d5b10b44
+# %% ../../nbs/lm/06_decoder.ipynb #8530b606
+_MOST_LOGITS = 1024  # positions in one call, beside each row's last
+
+
 class Decoder(Generator):
     "Decodes many rows at once, with a shared prefix and a KV cache that drops finished rows."
 
@@ -167,8 +172,6 @@ class Decoder(Generator):
 
     def complete(self, rows: list[Completion], advance: Callable[[int], object] = lambda _: None) -> None:
         "Write `rows` to their ends. `advance` is told how many have finished."
-        for row in rows:
-            self.extend(row, [])
         waiting = [row for row in rows if self.left(row) > 0]
         advance(len(rows) - len(waiting))
         with self.working():
@@ -223,33 +226,58 @@ class Decoder(Generator):
         places = [prompts.index(tuple(row.ids)) for row in rows]  # of each row in the cache
         logits, few = logits[places], min(len(rows) // 6, 16) if more_batches else 0
         while True:
-            lengths = [len(row.ids) for row in rows]
-            for row, token in zip(rows, self._next_tokens(rows, logits)):
-                self.extend(row, [token])
+            for row, token, logprob in zip(rows, *self._next_tokens(rows, logits)):
+                self.extend(row, [token], [logprob])
             going = [i for i, row in enumerate(rows) if self.left(row) > 0]
-            chunks = [rows[i].ids[lengths[i] :] for i in going]
-            if len(going) <= few or cached.mask.shape[1] + max(map(len, chunks)) >= limit:
+            room = limit - cached.mask.shape[1] - 2  # for forced tokens
+            if len(going) <= few or room < 0:
                 return
             kept = [places[i] for i in going]
             if kept != list(range(len(cached.mask))):
                 cached.select(kept)
             rows, places = [rows[i] for i in going], list(range(len(going)))
-            logits = cached.feed(chunks)
+            logits = self._feed(cached, rows, room)
 
-    def _next_tokens(self, rows: list[Completion], logits: Tensor) -> list[int]:
+    def _feed(self, cached: KVCache, rows: list[Completion], room: int) -> Tensor:
+        "Feed each row its last token and up to `room` forced ones, and return the next-token logits."
+        forced = [self._forced(row)[: min(room, _MOST_LOGITS // len(rows))] for row in rows]
+        width = max(map(len, forced))
+        logits = cached.feed([row.ids[-1:] + ids for row, ids in zip(rows, forced)], n_kept=width + 1)
+        if width:
+            targets = to_device(torch.tensor([[0] * (width - len(ids)) + ids for ids in forced]), logits.device)
+            logprobs = logits[:, :-1].gather(2, targets[..., None])[..., 0] - logits[:, :-1].logsumexp(2)
+            for row, ids, values in zip(rows, forced, logprobs.tolist()):
+                self.extend(row, ids, values[width - len(ids) :])
+        return logits[:, -1]
+
+    def _forced(self, row: Completion) -> list[int]:
+        "Return the ids that must come next, short of the row's last token, which needs the logits after them."
+        ids = row.constraint.forced(row.written) if row.constraint else []
+        return list(takewhile(lambda token: token not in self.ends, ids))[: self.left(row) - 1]
+
+    def _next_tokens(self, rows: list[Completion], logits: Tensor) -> tuple[list[int], list[float]]:
+        "Return each row's next token, and the model's own log-probability of it."
+        logprobs = logits.log_softmax(1)
         logits[:, self.n_ids :] = -torch.inf
-        for row, scores in zip(rows, logits):
-            row.constrain(scores)
-        if self.processors:
-            width = max(len(row.ids) for row in rows)
-            seen = [row.ids[:1] * (width - len(row.ids)) + row.ids for row in rows]
-            logits = self.processors(torch.tensor(seen, device=logits.device), logits)
-        if not self.settings.samples:
-            return logits.argmax(1).tolist()
-        # One draw a row, where `multinomial` makes one for every id.
-        cumulative = logits.softmax(1).cumsum(1)
-        drawn = (1 - torch.rand(len(rows), 1, device=logits.device)) * cumulative[:, -1:]
-        return (cumulative < drawn).sum(1).tolist()
+        constraints = {i: (row.constraint, row.written) for i, row in enumerate(rows) if row.constraint}
+        logits = constrained(logits, logprobs, constraints)
+        logits = self.processors(self._history(rows, logits.device), logits)
+        if self.settings.samples:  # one draw a row, where `multinomial` makes one for every id
+            cumulative = logits.softmax(1).cumsum(1)
+            drawn = (1 - torch.rand(len(rows), 1, device=logits.device)) * cumulative[:, -1:]
+            tokens = (cumulative < drawn).sum(1)
+        else:
+            tokens = logits.argmax(1)
+        # One copy brings both to the host; fp32 holds any id exactly.
+        ids, values = torch.stack([tokens.float(), logprobs.gather(1, tokens[:, None])[:, 0]]).tolist()
+        return list(map(int, ids)), values
+
+    def _history(self, rows: list[Completion], device: torch.device) -> Tensor | None:
+        "Return the ids so far, if a processor reads them."
+        if not any(isinstance(step, RepetitionPenaltyLogitsProcessor) for step in self.processors):
+            return None
+        width = max(len(row.ids) for row in rows)
+        return to_device(torch.tensor([row.ids[:1] * (width - len(row.ids)) + row.ids for row in rows]), device)
 
     def completions(self, prompts: Iterable[str | list[int]], n: int = 1) -> list[Completion]:
         "Return `n` finished completions of each of `prompts`."
@@ -257,7 +285,7 @@ class Decoder(Generator):
         if (self.options.get("num_beams") or 1) > 1:
             with self.working():
                 return [beam for row in rows for beam in self.beam_search(row, n)]
-        rows = [replace(row, ids=list(row.ids)) for row in rows for _ in range(n)]
+        rows = [row.copy() for row in rows for _ in range(n)]
         self.complete(rows)
         return rows
 

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['advantages_of', 'Attempt', 'GRPO']
 
-# %% ../../nbs/objectives/05_grpo.ipynb #557753be
+# %% ../../nbs/objectives/05_grpo.ipynb #964cf445
+import math
 import sys
 from collections import deque
 from collections.abc import Sequence
@@ -16,22 +17,25 @@ import torch
 from torch import Tensor
 
 from ..data.layouts import IGNORE
-from ..grades.graders import Grader, check_grader, score_of
+from ..grades.graders import Grader, check_grader, name_of, score_of
 from ..lm.causal_lm import CausalLM, answerer_of
 from ..lm.generation import Completion
 from ..lm.scoring import Row, padded
 from .distill import WithFrozenModel, kl_divergence
 from .objective import MicroBatch, Rows, Stage
 from ..runtime.devices import to_device
-from ..runtime.messages import InputError, check_counts, warn
-from ..text.messages import split_thought
+from ..runtime.distributed import all_gather
+from ..runtime.messages import InputError, check_counts, notice, warn
 from ..tokens.prompts import Example
 
 # %% ../../nbs/objectives/05_grpo.ipynb #f86a78b0
 def advantages_of(rewards: Tensor) -> Tensor:
-    "Normalize `rewards` [prompts, group] within each group. A group of equal rewards gets exactly 0."
-    advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
-    return advantages.where((rewards != rewards[:, :1]).any(1, keepdim=True), 0.0)
+    "Normalize `rewards` [prompts, group] within each group. A NaN, and a group of equal rewards, get exactly 0."
+    scored = ~rewards.isnan()
+    deviations = (rewards - rewards.nanmean(1, keepdim=True)).nan_to_num()
+    variance = deviations.square().sum(1, keepdim=True) / (scored.sum(1, keepdim=True) - 1).clamp(min=1)
+    varies = rewards.nan_to_num(-math.inf).amax(1, keepdim=True) > rewards.nan_to_num(math.inf).amin(1, keepdim=True)
+    return (deviations / (variance.sqrt() + 1e-4)).where(varies, 0.0)
 
 # %% ../../nbs/objectives/05_grpo.ipynb #b86d6920
 class Attempt(NamedTuple):
@@ -39,7 +43,7 @@ class Attempt(NamedTuple):
 
     example: Example
     answer: str
-    reward: float
+    reward: float  # NaN where the reward was None
     row: Row
 
 
@@ -72,11 +76,12 @@ class GRPO(WithFrozenModel):
         if self.beta and stage.training and self._frozen is None:
             self._hold(stage.frozen_start("GRPO's beta"), stage)
         self._tied: deque[bool] | None = deque(maxlen=20)  # of the last groups; None once it was said
+        self._n_unscored = 0
 
     def attempts(self, lm: CausalLM, examples: Sequence[Example], sampled: bool) -> list[Attempt]:
         "Return a group of sampled answers to each of `examples`, or else the greedy one."
         settings = {"n": self.group, "temperature": self.temperature, "top_p": None} if sampled else {"temperature": 0}
-        answerer = answerer_of(lm, settings | {"max_new_tokens": self.max_new_tokens}, raw=sampled)
+        answerer = answerer_of(lm, settings | {"max_new_tokens": self.max_new_tokens}, labels=())
         prompts = [answerer.prompt_ids(example.prompt) for example in examples]
         context = answerer.decoder.context or sys.maxsize
         completions = answerer.completions(
@@ -84,9 +89,10 @@ class GRPO(WithFrozenModel):
         )
         attempts = []
         for i, completion in enumerate(completions):
-            example, answer = examples[i // answerer.n], split_thought({"content": answerer.text(completion)})[1]
+            example, answer = examples[i // answerer.n], answerer.answer_of(completion)
             reward = score_of(self.reward, answer, example, "a sample")
-            attempts.append(Attempt(example, answer, reward, _row_of(completion)))
+            shown = answer.split()[1]
+            attempts.append(Attempt(example, shown, math.nan if reward is None else reward, _row_of(completion)))
         return attempts
 
     def make_rows(self, rows: Rows, stage: Stage) -> Rows:
@@ -98,17 +104,21 @@ class GRPO(WithFrozenModel):
         rewards = torch.tensor([attempt.reward for attempt in attempts], dtype=torch.float64).view(len(examples), -1)
         if not stage.training:
             measured = {"loss": -rewards[:, 0], "reward": rewards[:, 0], "length": (y != IGNORE).sum(1).cpu()}
-            return Rows(x, y, measured={name: values[: len(numbers)] for name, values in measured.items()})
+            counted = ~rewards[: len(numbers), 0].isnan()
+            return Rows(x, y, measured={name: values[: len(numbers)][counted] for name, values in measured.items()})
         advantages = advantages_of(rewards).float()
         tied = ~advantages.any(1)
         self._watch(tied[: len(numbers)].tolist())
+        self._count_unscored(rewards[: len(numbers)], stage)
+        y = y.masked_fill(to_device(rewards.isnan().view(-1, 1), y.device), IGNORE)
+        means = rewards.nanmean(1)[: len(numbers)]
         return Rows(
             x,
             y if numbers else torch.full_like(y, IGNORE),
             attached={"advantage": to_device(advantages.flatten(), x.device)},
             per_item=self.group,
             idle=None if self.beta else to_device(tied.repeat_interleave(self.group), x.device),
-            measured={"sampled_reward": rewards.mean(1)[: len(numbers)], "tied": tied[: len(numbers)]},
+            measured={"sampled_reward": means[~means.isnan()], "tied": tied[: len(numbers)]},
         )
 
     def losses(self, batch: MicroBatch) -> dict[str, Tensor]:
@@ -117,6 +127,13 @@ class GRPO(WithFrozenModel):
             start = self._frozen_prediction(batch)
             loss = loss + self.beta * kl_divergence(batch.prediction, start, batch.mask, self._n_ids, self.temperature)
         return {"loss": loss}
+
+    def _count_unscored(self, rewards: Tensor, stage: Stage) -> None:
+        self._n_unscored += int(rewards.isnan().sum())
+        if stage.step + 1 == stage.n_steps and (n := sum(all_gather(self._n_unscored))):
+            notice(
+                f"{name_of(self.reward)} gave None for {n:,} sampled answer(s), which were left out of their groups."
+            )
 
     def _watch(self, tied: list[bool]) -> None:
         if self._tied is None:

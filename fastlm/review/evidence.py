@@ -22,7 +22,7 @@ import numpy as np
 from ..data.examples import examples_in
 from ..data.layouts import IGNORE, Layout
 from ..data.report import Repeats
-from ..grades.graders import Answer, Grader, exact_match, token_f1
+from ..grades.graders import Answer, Grader, exact_match, same_json, token_f1
 from ..grades.grades import Grades
 from ..lm.causal_lm import CausalLM, answerer_of, decoder_of
 from ..lm.evaluation import window_length
@@ -156,7 +156,7 @@ _LONGEST_ANSWER, _SAMPLE_TOKENS, _OWN_ANSWER_TOKENS = 512, 128, 24
 
 
 def accepts_long_answers(grader: Grader | None) -> bool:
-    return grader not in (None, exact_match, token_f1)
+    return grader not in (None, exact_match, token_f1, same_json)
 
 
 @dataclass
@@ -168,6 +168,7 @@ class Tasks:
     limits: list[int]  # of each answer's tokens
     prompts: list[str]  # for samples: the user's, or the openings of held-out text
     is_chat: bool
+    labels: Sequence[str] = ()  # to which both models' answers are held
 
 
 def _examples(
@@ -220,6 +221,7 @@ class _Questions(NamedTuple):
     template: str | None
     prompts: Sequence[Prompt]
     limits: Sequence[int]
+    labels: tuple[str, ...] = ()
 
 
 def _asked_with(lm: CausalLM, template: str | None) -> CausalLM:
@@ -239,12 +241,12 @@ def _template_for(lm: CausalLM, tasks: Tasks) -> str:
 def _answers(lm: CausalLM, *groups: _Questions) -> list[list[Answer]]:
     """Return the answers of each group.
 
-    Those with one template are decoded together, as a step costs much for few rows too.
+    Those that are asked alike are decoded together, as a step costs much for few rows too.
     """
     answers: list[list[Answer]] = [[] for _ in groups]
-    for template in dict.fromkeys(group.template for group in groups if group.prompts):
-        answerer = answerer_of(_asked_with(lm, template), {"temperature": 0})
-        alike = {i: group for i, group in enumerate(groups) if group.template == template}
+    for template, labels in dict.fromkeys((group.template, group.labels) for group in groups if group.prompts):
+        answerer = answerer_of(_asked_with(lm, template), {"temperature": 0}, labels)
+        alike = {i: group for i, group in enumerate(groups) if (group.template, group.labels) == (template, labels)}
         prompts = [prompt for group in alike.values() for prompt in group.prompts]
         written = answerer.answers(prompts, limits=[limit for group in alike.values() for limit in group.limits])
         for i, group in alike.items():
@@ -290,7 +292,7 @@ def results_of(lm: CausalLM, network: Network, tasks: Tasks, own: GeneratedText 
     own_questions = own.questions if own else []
     results.answers, samples, results.own_answers = _answers(
         lm,
-        _Questions(template, [example.prompt for example in tasks.examples], tasks.limits),
+        _Questions(template, [example.prompt for example in tasks.examples], tasks.limits, tuple(tasks.labels)),
         _Questions(template, sample_prompts, [_SAMPLE_TOKENS] * len(sample_prompts)),
         _Questions(own.template if own else None, own_questions, [_OWN_ANSWER_TOKENS] * len(own_questions)),
     )

@@ -17,8 +17,8 @@ import numpy as np
 from scipy import stats
 
 from ..data.report import LEAK
-from ..grades.graders import Answer, exact_match
-from ..grades.grades import Interval, are_labels, change_interval, grades_of, ratio_interval, share_interval
+from ..grades.graders import Answer, are_labels, exact_match
+from ..grades.grades import Interval, change_interval, grades_of, ratio_interval, share_interval
 from .evidence import Evidence, Results, Tasks, accepts_long_answers
 from ..runtime.messages import option
 from ..tokens.tokenizers import encode

@@ -114,11 +114,13 @@ def _signed(body: str) -> str:
     return f"# Written by fastlm, format 1, {zlib.crc32(body.encode()):08x}\n{body}"
 
 
-def _write_modelfile(path: Path, template: str, stops: list[str], context: int) -> Path:
+def _write_modelfile(path: Path, template: str, stops: list[str], context: int, greedy: bool) -> Path:
     source = f"FROM {json.dumps(f'./{path.name}', ensure_ascii=False) if ' ' in path.name else f'./{path.name}'}\n"
     parameters = [f"stop {json.dumps(stop, ensure_ascii=False)}" for stop in stops]
     parameters.append(f"num_ctx {min(context, 4096)}")
     parameters.append("repeat_penalty 1")  # Ollama's own 1.1 would give other answers than `chat` does
+    if greedy:
+        parameters.append("temperature 0")
     body = f'{source}TEMPLATE """{template}"""\n' + "".join(f"PARAMETER {line}\n" for line in parameters)
 
     def is_free(file: Path) -> bool:
@@ -158,9 +160,7 @@ def _requantize(source: Path, target: Path, dtype: str) -> None:
         raise InputError(f"llama-quantize could not make {dtype!r}: {(done.stderr or done.stdout).strip()[-300:]}")
 
 
-def save_as_gguf(
-    model: Model, tokenizer: Tokenizer, path: Path, dtype: str, provenance: Provenance | None = None
-) -> None:
+def save_as_gguf(model: Model, tokenizer: Tokenizer, path: Path, dtype: str, provenance: Provenance) -> None:
     dtype = str(dtype).lower()
     if dtype not in OWN_TYPES and not (re.fullmatch(r"[it]?q\d\w*|bf16", dtype) and shutil.which("llama-quantize")):
         raise InputError(
@@ -179,21 +179,30 @@ def save_as_gguf(
     shape = {"block_count": config.num_hidden_layers, "embedding_length": config.hidden_size, "name": path.stem}
     shape |= {"head_count": config.num_attention_heads, "context_length": config.max_position_embeddings}
     architecture.metadata = shape | architecture.metadata | tokenizer_metadata(tokenizer, stops)
+    task = provenance.task
+    if task.has_one_answer:
+        architecture.metadata["sampling_temp"] = 0.0  # which llama.cpp takes for its default
     template, markers = ollama_template(tokenizer), tokenizer.convert_ids_to_tokens(sorted({*stops}))
     if rank() > 0:
         return
     with write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(path) as draft:
-            extras = _extras(model, tokenizer, provenance or Provenance())
+            extras = _extras(model, tokenizer, provenance)
             if dtype in OWN_TYPES:
                 _write(draft, model, architecture, n_ids, dtype, extras)
             else:
                 _write(draft.with_suffix(".f16"), model, architecture, n_ids, "f16", extras)
                 _requantize(draft.with_suffix(".f16"), draft, dtype)
             set_aside_unless_ours(path, SETTINGS_KEY.encode())
-        modelfile = _write_modelfile(path, template, markers, cast(int, architecture.metadata["context_length"]))
+        context = cast(int, architecture.metadata["context_length"])
+        modelfile = _write_modelfile(path, template, markers, context, task.has_one_answer)
     notice(f"For Ollama: ollama create {path.stem} -f {modelfile}")
+    if task.labels:
+        notice(
+            f"A GGUF file cannot hold answers to the {len(task.labels)} labels, so a server may write others. "
+            "Send llama.cpp a grammar of them with each request, as the tutorial on labels shows."
+        )
 
 # %% ../../nbs/saving/08_gguf.ipynb #438b11a3
 def _restored(stored: Tensor, name: str, shape: torch.Size, architecture: Architecture) -> Tensor:

@@ -56,10 +56,18 @@ from fastlm.saving.card import (
 from .states import write_in_groups
 from ..tokens.tokenizers import Tokenizer, backend_of, locate
 
-# %% ../../nbs/saving/04_pretrained.ipynb #53fa68dc
-def write_settings(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
+# %% ../../nbs/saving/04_pretrained.ipynb #f59d1ebc
+def _greedy(config: GenerationConfig) -> GenerationConfig:
+    "Return a config with the special tokens of `config`, which says greedy decoding to transformers and to vLLM."
+    greedy = GenerationConfig(**{key: value for key, value in config.to_diff_dict().items() if "_token_id" in key})
+    greedy.do_sample, greedy.temperature = False, 0.0
+    return greedy
+
+
+def write_settings(model: Model, tokenizer: Tokenizer, folder: Path, greedy: bool = False) -> None:
     "Write the generation config and the tokenizer in `folder`."
-    model.generation_config.to_json_file(folder / "generation_config.json", use_diff=True)
+    config = _greedy(model.generation_config) if greedy else model.generation_config
+    config.to_json_file(folder / "generation_config.json", use_diff=True)
     tokenizer.save_pretrained(folder)
     path = folder / "tokenizer_config.json"
     settings = json.loads(path.read_text(encoding="utf-8"))
@@ -207,7 +215,7 @@ def save_folder(
             notes["base"] = _write_adapter(model, staging, folder, DTYPES.get(dtype or ""))
         else:
             _write_model(model, staging, DTYPES.get(dtype or ""))
-        write_settings(model, tokenizer, staging)
+        write_settings(model, tokenizer, staging, provenance.task.has_one_answer)
         _copy_companions(model, tokenizer, staging)
         notes["provenance"] = provenance.to_dict()
         is_ours = isinstance(model.config, GRUConfig)

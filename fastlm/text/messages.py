@@ -15,7 +15,7 @@ import re
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
@@ -228,6 +228,7 @@ class Conversation:
     first_answer: int = 1  # the messages before this one are never scored
     template_kwargs: Options | None = None
     alternatives: list[str] | None = None  # further right answers, beside the last turn
+    record: Options | None = field(default=None, compare=False, repr=False)  # the row that it was read from
 
     @property
     def answers(self) -> list[int]:

@@ -24,7 +24,7 @@ from ..runtime.messages import InputError, check_counts, first_few, not_found, o
 from .conversations import Columns, Entry, Unwanted, chat_of, column_list, pair_of, prompt_of
 from .decoding import ReadOptions
 from .files import FileList, find_files, is_folder, looks_like_path
-from .messages import TOO_DEEP, Conversation
+from .messages import TOO_DEEP, Conversation, as_json
 from .reader import RECORD_READERS, documents, file_pieces, kind_of, records_in
 from fastlm.text.records import (
     ANSWER_KEYS,
@@ -295,6 +295,16 @@ _LISTS = "Answers that are lists are learned and graded as JSON. For several rig
 _READERS = {"chats": chat_of, "preferences": pair_of, "prompts": prompt_of}
 
 
+def _plain_record(record: object) -> Options:
+    "Return `record` in JSON's types, for a grader. A field that JSON cannot hold, such as an image, is None."
+    row = record if isinstance(record, Mapping) else {"messages": record}
+    plain = dict.fromkeys(map(str, row))
+    for name, cell in row.items():
+        with suppress(BadRecord, ValueError):
+            plain[str(name)] = None if isinstance(cell, bytes) else as_json(cell)
+    return plain
+
+
 def read_conversations(
     records: Iterable[Record], spec: DataSpec, notes: Counter[str]
 ) -> Iterator[tuple[str, list[Conversation]]]:
@@ -311,6 +321,7 @@ def read_conversations(
         if isinstance(answer, list) and isinstance(answer[0], str) and fold_name(columns.assistant_col) != "answers":
             notes[HINT + _LISTS] = 1
         sides = shape(entry, columns)
+        sides[0].record = _plain_record(record)
         for name, is_prose in entry.left_over(sides).items():
             kind = OTHER_ANSWER if name in others else UNREAD if is_prose else UNREAD_SHORT
             notes[f"{kind}{entry.names.get(name, name)!r}"] += 1

@@ -66,6 +66,10 @@ class Example:
         return cls(conversation.part(0, last), reference, conversation.alternatives or (), keys_of(conversation))
 
     @property
+    def record(self) -> Options:
+        return self.prompt.record or {}
+
+    @property
     def question(self) -> str:
         "The last thing that was said to the model."
         return self.prompt.messages[-1]["content"]

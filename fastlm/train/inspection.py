@@ -32,6 +32,7 @@ from ..runtime.messages import InputError, Table, option, progress, show_output
 from ..saving.task import Task
 from ..text.sources import DataSpec, open_source
 from ..text.splits import TextSource
+from .metrics import grader_of
 from .recorder import curves_of
 
 # %% ../../nbs/train/12_inspection.ipynb #e9d56e59
@@ -139,6 +140,7 @@ def subject_of(learn: Learner, source: TextSource | TokenLoader | None) -> Subje
     held_out.require_text()
     held_out.fit_context(context_length(learn.lm.model))
     subject = Subject(learn.lm, held_out.dataset, train.dataset if len(train) else None, curves_of(learn))
+    subject.grader = grader_of(learn)
     if isinstance(learn.objective, GRPO):
         subject.reward, subject.answer_limit = learn.objective.reward, learn.objective.max_new_tokens
     return subject

@@ -34,7 +34,7 @@ from typing_extensions import Self
 
 from ..data.layouts import Batch, Layout
 from ..data.loader import TokenLoader
-from ..grades.graders import Grader, exact_match
+from ..grades.graders import Grader
 from ..grades.grades import Grades
 from ..kernels.switching import faster_kernels, reusing_freed_memory
 from ..lm.causal_lm import CausalLM, ModelLike
@@ -64,7 +64,7 @@ from .export import EXPORT_FORMAT, describe_learner, empty_loaders, export_learn
 from .fastai_callbacks import Callbacks, adapt_callback
 from .inspection import base_of, batches_to_gather, show_group, subject_of, summary_of, worst_passages
 from .loop import Steps, check_processes_agree, run_batches, run_fit, validate_on
-from .metrics import Graded, TokenMetric, Validation, token_metrics
+from .metrics import Graded, TokenMetric, Validation, grader_of, token_metrics
 from .optimizer import FusedAdamW, Rates
 from .precision import Precision
 from .recorder import CardRecord
@@ -514,7 +514,7 @@ class CausalLMLearner(Learner):
     # Looking at the result, and keeping it
 
     def grade(
-        self, source: TextSource | TokenLoader | None = None, grader: Grader = exact_match, **options: Any
+        self, source: TextSource | TokenLoader | None = None, grader: Grader | None = None, **options: Any
     ) -> Grades:
         "Grade the answers to `source`, by default the validation set, as `CausalLM.grade` does."
         self._prepare()
@@ -522,7 +522,7 @@ class CausalLMLearner(Learner):
             self.dls.valid.require_text()
         if not self.lm.provenance.task.spec.kind:  # not trained yet, so the loaders say what the columns are
             self.lm.provenance.task = Task(Task.of(self.dls.train).spec)
-        return self.lm.grade(self.dls.valid if source is None else source, grader, **options)
+        return self.lm.grade(self.dls.valid if source is None else source, grader or grader_of(self), **options)
 
     def validate(self, ds_idx: int = 1, dl: Iterable[Batch] | None = None, cbs: Cbs = None) -> Validation:
         "Return the loss, the objective's figures, then your own metrics. The last fit's history is kept."

@@ -33,7 +33,7 @@ from ..review.evidence import Curves
 from ..runtime.basics import Options, in_notebook, is_main_process
 from ..runtime.distributed import world_size
 from ..runtime.messages import notice, progress, say, show_output
-from .metrics import TokenMetric, is_finding_lr, scored_only, validation_line
+from .metrics import TokenMetric, grader_of, is_finding_lr, scored_only, validation_line
 
 # %% ../../nbs/train/06_recorder.ipynb #155d8ff0
 class SmoothLoss(AvgSmoothLoss):
@@ -161,7 +161,7 @@ def curves_of(learn: Learner) -> Curves:
 def note_training(learn: Learner) -> None:
     "Note that the weights are about to change, and that the model's task is now this data."
     model, train = learn.lm.model, learn.dls.train
-    learn.lm.provenance.task = learn.lm.provenance.task.after_fit_on(train)
+    learn.lm.provenance.task = learn.lm.provenance.task.after_fit_on(train, grader_of(learn))
     source_of(model).trained_since |= not has_adapters(model)
     unwrap_peft(model)._fastlm_template = train.template or known_template(unwrap_peft(model))
 

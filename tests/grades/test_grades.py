@@ -29,7 +29,7 @@ def test_records_that_are_too_long_stay_in_the_denominator(tok):
     assert len(learn.dls.valid_ds) == 20
     for grades in (learn.grade(**ALWAYS_CAT), learn.grade(valid, **ALWAYS_CAT)):
         assert (len(grades.table), grades.mean) == (40, 0.75)
-        assert "10 could not be answered, and count as wrong" in str(grades)
+        assert "10 could not be answered or scored, and count as wrong" in str(grades)
     assert learn.validate()[-1] == 0.75
     assert "Of 40 held-out conversations, 40 were answered and 20 were scored" in learn.review().scope
 

@@ -7,13 +7,14 @@ import pandas as pd
 import pydantic
 import pytest
 import torch
-from fastai.text.all import SaveModelCallback
+from fastai.text.all import SaveModelCallback, load_learner
 from helpers import LINES, TEXT, Fail, config, learner, same, weights
 from transformers import MptConfig
 
 from fastlm import (
     CausalLM,
     CausalLMDataLoaders,
+    CheckpointCallback,
     Graded,
     SampleCallback,
     exact_match,
@@ -24,8 +25,11 @@ from fastlm import (
     train_tokenizer,
 )
 from fastlm.cli.main import main
+from fastlm.lm.constraints import JsonGrammar
 from fastlm.lm.decoder import cache_limit
 from fastlm.runtime.messages import FastlmWarning
+from fastlm.tokens.prompts import PromptEncoder
+from fastlm.tokens.templates import template_of
 from fastlm.train.learner import needs_logits
 
 cut_is_fine = pytest.mark.filterwarnings("ignore:.*were cut at")
@@ -78,8 +82,8 @@ def test_nothing_is_computed_twice(tok):
     assert [rows for rows, _ in shapes] == [1, 2, 10]
     assert answers == lm.answer(["a", "b"], "the cat sat", n=5, temperature=1.0, seed=0, max_new_tokens=2)
     shapes.clear()
-    lm.answer(["a", "b"], choices=["the cat sat on a mat", "the cat ran"])
-    assert len(shapes) == 2
+    lm.answer(["a", "b"], choices=["the cat sat on a mat"])
+    assert len(shapes) == 3  # the shared prefix, the prompts, and all forced tokens at once
 
 
 @cut_is_fine
@@ -127,19 +131,133 @@ def test_samples_follow_the_models_probabilities(tok):
     assert texts.count(best) / 2000 == pytest.approx(alike, abs=0.04)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "mistral", "gru"])
-def test_a_choice_is_the_likeliest_token_that_can_still_lead_to_one(tok, name):
+def probability(lm, tok, question, ids):
+    prompt = tok.encode(f"User:\n{question}\n\nAssistant:\n")
+    logprobs = lm.model.eval()(torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1].double().log_softmax(-1)
+    return logprobs[range(len(ids)), ids].sum().exp().item()
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mistral", "gru", "mamba"])
+def test_a_choice_is_the_likeliest_as_a_whole(tok, name):
     lm, choices = random_lm(tok, name), ["the cat", "the cat sat on", "the dog sat", "a dog ran", "a owl", "é"]
     spelled = [tok.encode(text) + [tok.eos_token_id] for text in choices]
+    chances = torch.tensor([[probability(lm, tok, question, ids) for ids in spelled] for question in QUESTIONS])
+    table = lm.answer(QUESTIONS, choices=choices, details=True)
+    assert table.answer.tolist() == [choices[i] for i in chances.argmax(1)]
+    assert table.confidence.tolist() == pytest.approx(chances.amax(1).tolist(), rel=1e-3, abs=0)
 
-    def plain(question):
-        prompt, ids = tok.encode(f"User:\n{question}\n\nAssistant:\n"), []
-        while ids not in spelled:
-            logits = lm.model.eval()(torch.tensor([prompt + ids])).logits[0, -1]
-            ids.append(max({each[len(ids)] for each in spelled if each[: len(ids)] == ids}, key=logits.__getitem__))
-        return choices[spelled.index(ids)]
 
-    assert lm.answer(QUESTIONS, choices=choices) == [plain(question) for question in QUESTIONS]
+@pytest.mark.parametrize("n", [1, 5])
+def test_confidence_is_the_probability_of_the_answer_and_its_end_at_no_extra_pass(tuned, n):
+    lm, calls = load_lm(tuned), []
+    questions = TABLE.text[10 : 10 + n]
+    lm.answer(questions, choices=False)
+    lm.model.get_input_embeddings().register_forward_hook(lambda *_: calls.append(1))
+    answers = lm.answer(questions, choices=False)
+    n_calls = len(calls)
+    table = lm.answer(questions, choices=False, details=True)
+    assert len(calls) == 2 * n_calls
+    assert table.index.equals(questions.index)
+    assert table.answer.tolist() == answers
+    assert table.finished.all()
+    tok = lm.tokenizer
+    expected = [probability(lm, tok, q, tok.encode(a) + [tok.eos_token_id]) for q, a in zip(questions, answers)]
+    assert table.confidence.tolist() == pytest.approx(expected, rel=1e-4)
+
+
+@cut_is_fine
+@pytest.mark.parametrize("setting", [{"repetition_penalty": 3.0}, {"num_beams": 3}])
+def test_an_answer_inherits_no_setting_of_the_base(tok, setting):
+    lm = random_lm(tok)
+    plain = lm.answer(QUESTIONS, max_new_tokens=9), lm.answer(QUESTIONS, choices=["the cat", "a dog"])
+    lm.model.generation_config.update(**setting)
+    assert (lm.answer(QUESTIONS, max_new_tokens=9), lm.answer(QUESTIONS, choices=["the cat", "a dog"])) == plain
+
+
+@pytest.mark.parametrize("prompts", [["a"], ["a", "b"]])
+def test_a_model_whose_logits_are_nan_is_an_error(tok, prompts):
+    lm = random_lm(tok)
+    lm.model.lm_head.weight.data[:] = torch.nan
+    with pytest.raises(FloatingPointError, match="NaN"):
+        lm.answer(prompts, max_new_tokens=3)
+
+
+class Tree(pydantic.BaseModel, extra="forbid"):
+    name: str
+    age: int | None = None
+
+
+class Park(pydantic.BaseModel):
+    open: bool
+    size: float = 0
+    trees: list[Tree] = pydantic.Field([], max_length=2)
+    inner: "Park | None" = None
+
+
+@pytest.mark.parametrize(
+    "text, fits",
+    [
+        ('{"trees": [{"age": 3, "name": "oak"}, {"name": "é"}], "size": 1.5, "open": true}', True),
+        ('{"inner":{"size":12,"open":false},"other":[1],"open":true}', True),
+        ('{"size": 2}', False),
+        ('{"open": true, "open": true}', False),
+        ('{"open": true, "size": "big"}', False),
+        ('{"open": true, "trees": [{"name": "a", "height": 1}]}', False),
+        ('{"open": true, "trees": [{"name": "a"}, {"name": "b"}, {"name": "c"}]}', False),
+        ('{"open": true,}', False),
+    ],
+)
+def test_a_schema_takes_its_keys_in_any_order_and_nothing_else(tok, text, fits):
+    matcher = JsonGrammar(PromptEncoder(template_of(tok)), Park, len(tok)).start
+    assert (matcher.consume_tokens(tok.encode(text)) and matcher.is_accepting()) == fits
+
+
+def test_labels_are_remembered_by_every_way_of_saving_and_said_once(tok, capsys):
+    learn = classifier(tok, metrics=Graded(token_f1, n=2))
+    learn.fit_steps(1, cbs=CheckpointCallback("run"))
+    assert capsys.readouterr().err.count("held to the 3 labels") == 1
+    learn.export("export.pkl")
+    learn.save("saved")
+    models = [load_lm(place) for place in (learn.save_pretrained("folder"), learn.save_gguf("a.gguf"), "run")]
+    assert "cannot hold answers to the 3 labels" in capsys.readouterr().err
+    for lm in [*models, load_learner("export.pkl").lm, classifier(tok).load("saved").lm]:
+        assert {*lm.answer(QUESTIONS[:3])} <= {*TABLE.category}
+        assert lm.grade(TABLE[:2]).grader == "token_f1"
+        assert lm.chat("cat", temperature=0, max_new_tokens=9) not in {*TABLE.category}
+    with pytest.warns(FastlmWarning, match="were cut"):
+        assert learn.answer(["cat"], choices=False, max_new_tokens=9)[0] not in {*TABLE.category}
+    assert json.loads(Path("folder/generation_config.json").read_text())["temperature"] == 0
+    assert "PARAMETER temperature 0\n" in Path("Modelfile").read_text()
+
+
+@cut_is_fine
+def test_a_grader_of_ones_own_is_remembered_by_name_and_gets_what_it_names(tok, capsys):
+    def exact_match(answer, reference, record, finished, thought):
+        return record["points"] * finished + len(thought)
+
+    table = TABLE.assign(points=0.25)
+    learn = learner(CausalLMDataLoaders.from_chats(table, tok, **COLUMNS), metrics=Graded(exact_match, n=2))
+    learn.fit_steps(1)
+    table.to_json("test.jsonl", orient="records", lines=True)
+    assert learn.grade().mean == learn.grade("test.jsonl").mean == 0.25
+    assert load_lm(learn.save_pretrained("model")).grade(table).mean != 0.25
+    assert "trained with your exact_match" in capsys.readouterr().err
+
+
+def test_the_commands_give_details_and_lift_the_labels(tuned, capsys):
+    TABLE[:12].to_csv("new.csv", index=False)
+    assert main(f"answer {tuned} new.csv --out out.csv --details".split()) == 0
+    assert "--no-choices lifts" in capsys.readouterr().err
+    table = pd.read_csv("out.csv")
+    expected = load_lm(tuned).answer(table.text, details=True)
+    assert table.confidence.tolist() == pytest.approx(expected.confidence.tolist(), rel=1e-3)
+    assert table.finished.all()
+    assert main(f"answer {tuned} new.csv --out out.csv".split()) == 1
+    capsys.readouterr()
+    assert main(f"grade {tuned} new.csv --no-choices".split()) == 0
+    printed = capsys.readouterr()
+    assert "held to" not in printed.err
+    assert "The surest 70%" in printed.out
 
 
 @pytest.mark.parametrize("name", ["llama", "gru"])
@@ -173,7 +291,7 @@ def test_faults_name_their_row(tuned):
     with pytest.raises(ValueError, match="Prompt 2 .*float"):
         lm.answer(["a", "b", float("nan")])
     with pytest.warns(FastlmWarning, match="2 of 2 answers were cut"):
-        lm.answer(["cat a", "dog a"], max_new_tokens=1)
+        lm.answer(["cat a", "dog a"], choices=False, max_new_tokens=1)
     with pytest.raises(ValueError, match="ZeroDivisionError.*row 2") as caught:
         lm.grade(TABLE[:6], lambda answer, reference: 1 / (reference != "sang"))
     assert caught.value.answers == TABLE.category[:6].tolist()
@@ -183,7 +301,40 @@ def test_faults_name_their_row(tuned):
     "grader, answer, reference, score",
     [
         (same_number, "It costs -$1,200.50.", "-1200.5", 1),
-        (same_number, "1, 2, 3", "3", 1),
+        (same_number, "We count 1, 2, 3", "3", 1),
+        (same_number, "1, 2, 3", "3", 0),
+        (same_number, "1/8", "5/8", 0),
+        (same_number, "8", "5/8", 0),
+        (same_number, "7{,}400", "12{,}400", 0),
+        (same_number, "It leaves at 9:30.", "11:30", 0),
+        (same_number, "It leaves at 9:30.", "9:30", 1),
+        (same_number, "20 cm^2", "35 cm^2", 0),
+        (same_number, "The area is 35 cm².", "35", 1),
+        (same_number, "2", r"\frac{\pi}{2}", 0),
+        (same_number, "2", r"3\sqrt{2}", 0),
+        (same_number, "2", "(1, 2)", 0),
+        (same_number, "2", "It is x^2 + 2.", 0),
+        (same_number, "2", "10²", 0),
+        (same_number, "5 million", "5", 0),
+        (same_number, "400", "There are 12 400 of them", 0),
+        (same_number, "0.625", "5/8", 1),
+        (same_number, r"so \boxed{12{,}400}.", "12400", 1),
+        (same_number, r"It is $-\dfrac{1}{2}$.", "-0,5", 1),
+        (same_number, r"\boxed{3 \sqrt{2}}", r"3\sqrt{2}", 1),
+        (same_number, "It takes 2½ hours", "2.5", 1),
+        (same_number, "Es sind 1.234,5 kg.", "1234.5", 1),
+        (same_number, "1,23,456", "123'456", 1),
+        (same_number, "答案是12个。", "12", 1),
+        (same_number, "3 * 4 = <<3*4=12>>12 eggs\n#### 12", "The answer is **12**.", 1),
+        (same_number, "It rose 5% (to 40kg)", "40", 1),
+        (same_number, "It is 1e3", "1000", 1),
+        (token_f1, "", "A", 0),
+        (token_f1, "A.", "a", 1),
+        (token_f1, "-5", "5", 0),
+        (token_f1, "3.5", "35", 0),
+        (token_f1, "C++", "C#", 0),
+        (token_f1, "a well-known $1,000 - sum", "Wellknown 1000 sum.", 1),
+        (token_f1, "河边。", "河边的小村落", 0.5),
         (same_number, "none", "none", 0),
         (same_number, "v1.2.3", "0.3", 0),
         (token_f1, "", "cat", 0),
@@ -206,9 +357,10 @@ def test_grades_remember_the_columns_and_come_from_a_gguf_too(tuned):
     assert grades.interval[0] < grades.mean == pytest.approx(2 / 3)
     assert grades.most_confused() == [("<b>sang", "sang", 30)]
     assert grades.by_label.score.to_dict() == {"<b>sang": 0, "it ran": 1, "it sat": 1}
-    assert grades.n_invented == 30
+    assert "30 references are outside the 3 labels" in str(grades)
+    assert lm.grade("test.csv", choices=False).n_invented == 30
     assert "<b>sang" not in grades._repr_html_()
-    assert load_lm(lm.save_gguf("a.gguf")).grade("test.csv").table.equals(grades.table)
+    assert load_lm(lm.save_gguf("a.gguf")).grade("test.csv").table.answer.equals(grades.table.answer)
     assert (
         lm.grade(
             table, lambda answer, reference, prompt: prompt == [{"role": "user", "content": TABLE.text[0]}]

@@ -278,6 +278,24 @@ def test_grpo_has_the_plain_gradients_on_the_rows_that_it_sampled(tok, base, tem
     assert table["tied"] == pytest.approx((rewards.std(1) == 0).float().mean().item())
 
 
+def test_a_reward_of_none_leaves_its_answer_out_of_the_group(tok, base, capsys):
+    given, sampled, seen = [], [], Gradients()
+
+    def abstains(answer, reference):
+        given.append(None if len(given) % 4 == 0 else float(len(answer)))
+        return given[-1]
+
+    learn = causal_lm_learner(prompts(tok), base, objective=GRPO(abstains, 4, max_new_tokens=6), accum_steps=6)
+    model = copy.deepcopy(learn.lm.model).eval()
+    learn.fit(1, cbs=[seen, Callback(before_batch=lambda cb: sampled.append((cb.xb[0], cb.yb[0])))])
+    x, y = (tensor[torch.arange(48) % 4 > 0] for tensor in sampled[0])
+    rewards = torch.tensor([reward for reward in given[:48] if reward is not None]).view(12, 3)
+    advantages = (rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-4)
+    loss = -(advantages.view(-1, 1) * logprobs(model, x, y)).sum() / (y != -100).sum()
+    assert_same_gradients(seen.kept[0], model, loss)
+    assert "abstains gave None for 12 sampled" in capsys.readouterr().err
+
+
 def test_grpo_resumes_with_lora_and_replay(tok, base):
     def fit(*cbs):
         torch.manual_seed(0)

@@ -85,7 +85,8 @@ def test_a_classifier_underfit_and_then_sound(bases, seed):
     review = learn.review()
     check(review, "better", ["Train|recites|forgot a lot"])
     assert review.grades_after.mean == learn.grade().mean > 0.9
-    assert review.findings[1].startswith("On 40 held-out answers, exact_match went from 0.000")
+    assert review.findings[1].startswith("On 40 held-out answers, exact_match went from")
+    assert review.grades_before.mean < 0.4  # the base guesses among the four labels
     assert "than text" in review.verdict
 
 

@@ -172,6 +172,26 @@ def test_a_tuned_chat_model_answers_and_stops_in_llama_server(tok):
     assert (choice["message"]["content"], choice["finish_reason"]) == ("it ran on", "stop")
 
 
+@needs_llama
+def test_llama_server_at_its_defaults_gives_the_graded_answers(tok):
+    source = [{"question": line[:9], "answer": ["it sat", "a dog", "on"][i % 3]} for i, line in enumerate(LINES[:21])]
+    learn = learner(
+        CausalLMDataLoaders.from_chats(source, tok, source), settings={"n_layer": 1, "n_embd": 32, "n_positions": 256}
+    )
+    learn.lm.model.generation_config.repetition_penalty = 1.5
+    learn.fit_steps(60, 1e-2)
+    graded = learn.grade(choices=False).table
+    assert graded.confidence.prod() < 1e-3  # so sampling would show
+    grammar = "root ::= " + " | ".join(map(json.dumps, learn.lm.provenance.task.labels))
+    with served(learn.save_gguf("labels.gguf", "f32")) as ask:
+        for row in graded.itertuples():
+            messages = [{"role": "user", "content": row.prompt}]
+            (free,) = ask("v1/chat/completions", messages=messages)["choices"]
+            (held,) = ask("v1/chat/completions", messages=messages, grammar=grammar)["choices"]
+            assert free["message"]["content"] == row.answer
+            assert held["message"]["content"] in ("it sat", "a dog", "on")
+
+
 def test_what_cannot_be_written_is_refused_first_and_a_modelfile_is_kept(dls):
     characters = loaders(train_tokenizer([TEXT], kind="char"))
     for learn, message in [(learner(dls, "bloom"), "bloom"), (learner(characters), "tokenizer")]:
