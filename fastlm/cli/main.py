@@ -157,11 +157,12 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add("--adapter-only", action="store_true", help="save the adapters without merging them")
     group = parser.add_argument_group("training")
     add = group.add_mutually_exclusive_group().add_argument
-    add("--epochs", type=_count, help="passes over the data (default 1)")
+    add("--minutes", type=float, help="end within this time (default: train for as long as it helps)")
+    add("--epochs", type=_count, help="passes over the data")
     add("--steps", type=_count, help="optimizer steps")
     add = group.add_argument
     add("--valid-every", type=_count, metavar="STEPS", help="default: after each epoch, or at the end of --steps")
-    add("--keep-best", action="store_true", help="save the weights with the best grade or validation loss")
+    add("--keep-best", action=argparse.BooleanOptionalAction, help="save the best weights (the default), or the last")
     add("--patience", type=_count, metavar="N", help="stop after N validations without a new best")
     add("--beta", type=float, help="holds the model to its start: on preferences (default 0.1), or with --reward")
     add("--lr", type=_rate, help="the peak rate, or LOW:HIGH for rates that rise with depth")
@@ -303,7 +304,7 @@ def make_parser() -> argparse.ArgumentParser:
         each.add_argument("--json", action="store_true", help="print JSON")
     demo = command("demo", "fine-tune distilgpt2 on Python's own help text")
     demo.add_argument("--model", help="default distilgpt2")
-    demo.add_argument("--steps", type=_count, help="default 70")
+    demo.add_argument("--steps", type=_count, help="default: as many as help, within two minutes")
     return parser
 
 # %% ../../nbs/cli/05_main.ipynb #ef3f9940
@@ -353,6 +354,10 @@ def _idle_flag(args: argparse.Namespace) -> str | None:
     trains_tokenizer = "new_tokenizer" in given or ("new_model" in given and "tokenizer" not in given)
     if given & {"vocab_size", "lowercase"} and not trains_tokenizer:
         return "--vocab-size and --lowercase go with --new-tokenizer"
+    if vars(args).get("keep_best") is False and given.isdisjoint({"epochs", "steps"}):
+        return "--no-keep-best goes with --epochs or --steps"
+    if given >= {"minutes", "reward"}:
+        return "--minutes does not go with --reward: name the length with --steps"
     if given >= {"choices", "max_new_tokens"}:
         return "--max-new-tokens does not go with --choices, which are never cut"
     if args.command == "answer" and "assistant_col" in given:

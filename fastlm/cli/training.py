@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['History', 'saved_curves', 'train']
 
-# %% ../../nbs/cli/02_training.ipynb #f388fbab
+# %% ../../nbs/cli/02_training.ipynb #d8b19e01
 import os
 import signal
 import sys
@@ -19,7 +19,7 @@ from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import numpy as np
 import pandas as pd
@@ -113,7 +113,7 @@ def _check_saving(learn: CausalLMLearner, args: Namespace) -> None:
     if args.adapter_only:
         check_adapter(learn.lm.model)
     check_writable(args.out, saved_size(learn.lm.model, args.adapter_only, args.dtype))
-    if args.keep_best:
+    if args.keep_best and (args.epochs or args.steps):
         check_writable(learn.path, 2 * sum(p.nbytes for p in learn.model.parameters()))  # the old best, and the new
 
 
@@ -163,7 +163,7 @@ def _callbacks(args: Namespace, checkpoints: Path | None, monitor: str) -> list[
     if args.sample:
         cbs.append(SampleCallback(args.sample, args.sample_every or 100))
     watch = {"monitor": monitor, "comp": np.less if monitor == "valid_loss" else np.greater}
-    if args.keep_best:
+    if args.keep_best and (args.epochs or args.steps):  # otherwise `fine_tune` keeps them
         cbs.append(SaveModelCallback(fname="best", **watch))
     if args.patience:
         cbs.append(EarlyStoppingCallback(patience=args.patience, **watch))
@@ -191,7 +191,7 @@ def _ways_to_learn(args: Namespace) -> Options:
         options["metrics"] = Graded(named_grader(args.grader), **sampling)
     return options
 
-# %% ../../nbs/cli/02_training.ipynb #e036f77d
+# %% ../../nbs/cli/02_training.ipynb #c3421bfc
 _LEARNING = "precision drop_mult accum_steps lora lr wd sampled_softmax compile grad_checkpoint quantize shard"
 
 
@@ -211,6 +211,11 @@ def train(args: Namespace) -> None:
         learn = causal_lm_learner(
             named_loaders(args, source, _tokenizer(args, source)), model, **options, **_ways_to_learn(args)
         )
+        if args.reward and not args.epochs and not args.steps:
+            notice("A reward cannot tell when to stop, so this is one pass. --steps or --epochs names the length.")
+            args.epochs = 1
+        validates_once = not args.valid_every and (args.steps or args.epochs == 1)
+        args.keep_best = args.keep_best is not False and bool(len(learn.dls.valid)) and not validates_once
         monitor = learn.metrics[-1].name if args.grader else "valid_loss"
         schedule = {
             "valid_every": args.valid_every,
@@ -221,8 +226,10 @@ def train(args: Namespace) -> None:
         with _keeping_weights(learn, args, bool(checkpoints)):
             if args.steps is not None:
                 learn.fit_steps(args.steps, **schedule)
+            elif args.epochs is not None:
+                learn.fit_one_cycle(args.epochs, **schedule)
             else:
-                learn.fit_one_cycle(args.epochs or 1, **schedule)
+                learn.fine_tune(minutes=args.minutes, **schedule)
             if repeated and learn.tokens_per_second:
                 _check_out(args)  # it trained, so the model there is another run's
             if repeated:
@@ -232,8 +239,15 @@ def train(args: Namespace) -> None:
     if is_main_process() and checkpoints == args.out / "checkpoints":
         with suppress(FileExistsError), open(args.out / ".gitignore", "x") as file:
             file.write("checkpoints/\n")  # which git and the Hub's own upload go by
-    rows, best = learn.recorder.rows, max if args.grader else min
-    kept = best(rows, key=lambda row: row[monitor]) if args.keep_best else rows[-1]
-    summary = validation_line(learn, kept) if "valid_loss" in kept else f"training loss {kept['train_loss']:.4f}"
+    figures = cast(dict[str, float], learn.lm.provenance.validation)
+    if "loss" not in figures:
+        summary = f"training loss {learn.recorder.rows[-1]['train_loss']:.4f}"
+    elif args.epochs or args.steps:
+        summary = validation_line(learn, figures | {"valid_loss": figures["loss"]})
+    else:  # `fine_tune` has said how many rows they are from
+        summary = f"validation loss {figures['loss']:.4f}"
+        summary += "".join(
+            f", {name} {value:.3f}" for name, value in figures.items() if name == learn.lm.provenance.task.grader
+        )
     if is_main_process():
         say(f"{args.out}: {summary}")

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Lora', 'LoraConfig', 'has_adapters', 'adapter_settings', 'add_adapters', 'has_adapter_layers', 'stays_tied',
-           'merged_weights', 'freeze_added_tokens']
+           'merged_weights', 'freeze_added_tokens', 'adapter_factor']
 
 # %% ../../nbs/models/07_lora.ipynb #578577cb
 import copy
@@ -163,3 +163,8 @@ def freeze_added_tokens(model: Model) -> bool:
             base.set_submodule(name, module.original_module)
     model.active_peft_config.trainable_token_indices = None
     return True
+
+# %% ../../nbs/models/07_lora.ipynb #c3e96854
+def adapter_factor(model: Model) -> float:
+    "Return the factor on the rate that makes up for a larger LoRA alpha, which moves a model further."
+    return min(1, 16 / getattr(model.active_peft_config, "lora_alpha", 16)) ** 0.5

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['CHECKS', 'Finding', 'overlap', 'base_overlap', 'grades', 'variety', 'ended', 'stopping', 'loss', 'preference',
-           'length', 'forgetting', 'reciting', 'course', 'fit_to_training', 'findings_of', 'Verdict', 'verdict_of']
+           'length', 'forgetting', 'reciting', 'is_clearly_above', 'course', 'fit_to_training', 'findings_of',
+           'Verdict', 'verdict_of']
 
 # %% ../../nbs/review/02_verdict.ipynb #3dc28fb6
 import math
@@ -258,6 +259,10 @@ def reciting(evidence: Evidence) -> Finding | None:
     return Finding("no", "", excess, len(ours))
 
 
+def is_clearly_above(loss: float, best: float) -> bool:
+    return loss > best + max(0.05, 0.05 * best)
+
+
 def course(evidence: Evidence) -> Finding | None:
     "Check the validation curve for overfitting, if it is known which step the weights are from."
     curves = evidence.curves
@@ -266,12 +271,12 @@ def course(evidence: Evidence) -> Finding | None:
         return None
     best, (*_, before_last, last) = min(losses, key=losses.__getitem__), losses
     now = losses[curves.kept]
-    if now > losses[best] + max(0.05, 0.05 * losses[best]) and curves.kept > best:
+    if is_clearly_above(now, losses[best]) and curves.kept > best:
         sentence = f"The validation loss was {losses[best]:.3f} at step {best}, and has risen to {now:.3f}."
         return Finding("past its best", sentence, best, len(losses))
     if curves.kept != last:
         return Finding("restored", f"These are the weights of step {curves.kept}, not of the last step.", curves.kept)
-    if best == last and losses[before_last] - now > max(0.05, 0.05 * now):
+    if best == last and is_clearly_above(losses[before_last], now):
         sentence = f"The validation loss was still falling at the end, from {losses[before_last]:.3f} to {now:.3f}."
         return Finding("still falling", sentence, last, len(losses))
     return None
@@ -355,7 +360,7 @@ def verdict_of(findings: Mapping[str, Finding], evidence: Evidence) -> Verdict:
     outcome, standing = _standing(status, evidence)
     joined = f"{standing}{', but' if outcome == 'better' else ', and'}"
     is_past_best, is_improving = status.get("course") == "past its best", status.get("course") == "still falling"
-    keep_best = "Train less, or keep the best weights with SaveModelCallback (--keep-best)."
+    keep_best = "Train again with fine_tune(), or with no --epochs, which stops in time and keeps the best weights."
     if "variety" in status:
         remedy = "Look at how the answers are balanced in the data, then train for longer."
         remedy = "Train again at a lower rate or with a higher beta." if evidence.tasks.rejected else remedy

@@ -9,8 +9,7 @@ __all__ = ['default_settings']
 from ..data.layouts import Layout
 from ..lm.causal_lm import CausalLM
 from ..models.layers import layer_groups
-from ..models.lora import has_adapters
-from ..models.vocabulary import Model
+from ..models.lora import adapter_factor, has_adapters
 from ..runtime.basics import Options
 
 # %% ../../nbs/train/05_defaults.ipynb #ff532ae1
@@ -22,24 +21,19 @@ def default_settings(lm: CausalLM, layout: Layout | None = None, own_groups: boo
     return settings
 
 
-def _adapter_factor(model: Model) -> float:
-    "Return the factor on the rate that makes up for a larger LoRA alpha, which moves a model further."
-    return min(1, 16 / getattr(model.active_peft_config, "lora_alpha", 16)) ** 0.5
-
-
 def _for_model(lm: CausalLM, layout: Layout | None) -> Options:
     width = lm.model.get_input_embeddings().weight.shape[1]
     kind = layout.kind if layout is not None else "text"
     if kind == "prompts":
         return {
-            "lr": (3e-5 if width <= 1024 else 2e-6) * (10 * _adapter_factor(lm.model) if has_adapters(lm.model) else 1)
+            "lr": (3e-5 if width <= 1024 else 2e-6) * (10 * adapter_factor(lm.model) if has_adapters(lm.model) else 1)
         }
     if kind == "preferences":
-        return {"lr": 1e-4 * _adapter_factor(lm.model) if has_adapters(lm.model) else 1e-5}
+        return {"lr": 1e-4 * adapter_factor(lm.model) if has_adapters(lm.model) else 1e-5}
     if has_adapters(lm.model):
-        return {"lr": 1e-3 * _adapter_factor(lm.model) * min(1, 1024 / width) ** 0.5}
+        return {"lr": 1e-3 * min(1, 1024 / width) ** 0.5}
     if lm.provenance.new:
         return {"lr": 4e-3 * min(1, 128 / width) ** 0.5, "wd": 0.1}
     if not lm.provenance.moved:
-        return {"lr": 2e-4, "moms": (0.5, 0.4, 0.5)} if width <= 1024 else {"lr": 1e-4}
+        return {"lr": 2e-4, "moms": (0.5, 0.4, 0.5)} if width <= 1024 else {"lr": 5e-5 * 2048 / width}
     return {"lr": [3e-4] * (len(layer_groups(lm.model)) - 1) + [4e-3], "moms": (0.85, 0.7, 0.85)}

@@ -9,6 +9,7 @@ __all__ = ['Steps', 'check_processes_agree', 'run_fit', 'validate_on', 'run_batc
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import count, takewhile
 
 import torch
 from fastai.callback.core import (
@@ -32,11 +33,11 @@ from .step import Fit, out_of_memory, with_events
 
 # %% ../../nbs/train/09_loop.ipynb #217cd01b
 class Steps(Callback):
-    "Makes a fit last `n_steps`, or validate every `valid_every` steps."
+    "Makes a fit last `n_steps`, validate every `valid_every` steps, or take so many `rows` in a step."
 
-    def __init__(self, n_steps: int | None = None, valid_every: int | None = None) -> None:
+    def __init__(self, n_steps: int | None = None, valid_every: int | None = None, rows: int | None = None) -> None:
         check_counts(n_steps=n_steps, valid_every=valid_every)
-        self.total, self.every = n_steps, valid_every
+        self.total, self.every, self.rows = n_steps, valid_every, rows
 
     @property
     def name(self) -> str:
@@ -57,7 +58,7 @@ def run_fit(learn: Learner, fit: Fit, before_epochs: Callable[[], object]) -> No
 
     def run_epochs() -> None:
         before_epochs()
-        for epoch in range(fit.first_epoch, fit.n_epoch):
+        for epoch in takewhile(lambda epoch: epoch < fit.n_epoch, count(fit.first_epoch)):
             learn.epoch = epoch
             with_events(learn, "epoch", run_epoch, CancelEpochException)
 
@@ -85,8 +86,8 @@ def _run_steps(learn: Learner, fit: Fit, train: TokenLoader) -> None:
     fit.usual_count = train.dataset.usual_count(len(batches), fit.grouping)
     steps = fit.steps(learn.epoch)
     learn.n_iter = len(steps)
-    to_do = range(max(steps.start, fit.first), steps.stop)
-    for step, batch in zip(to_do, train.serve(batches, to_do)):
+    to_do = range(max(steps.start, fit.first), steps.start + fit.per_epoch)
+    for step, batch in zip(takewhile(lambda step: step < fit.total, to_do), train.serve(batches, to_do)):
         learn.pct_train = step / fit.total
         learn.train_iter = fit.done = step
         if not fits_in_memory(partial(learn.one_batch, step - steps.start, batch)):
@@ -94,8 +95,8 @@ def _run_steps(learn: Learner, fit: Fit, train: TokenLoader) -> None:
         if is_finding_lr(learn):
             if fit.health.bad_losses:
                 raise CancelFitException
-        elif step + 1 == steps.stop:
-            fit.health.check(patience=min(3, steps.stop))
+        elif step + 1 in (to_do.stop, fit.total):
+            fit.health.check(patience=min(3, step + 1))
         elif step % 10 == 9 or not capabilities(train.device).is_async:  # reading the counts waits for a GPU
             fit.health.check(patience=10)
 

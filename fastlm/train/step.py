@@ -62,7 +62,7 @@ class NaNGuard:
 class Fit:
     "The plan of one fit, and what its steps share."
 
-    total: int  # steps
+    total: int  # steps; a callback may change it as the fit goes
     per_epoch: int  # steps between validations
     rows: int  # in a step, over all processes
     bs: int  # items in a micro-batch
@@ -85,6 +85,8 @@ class Fit:
     step_weight: Tensor | None = None
     updating: bool = False  # the weights are half-way through an update
     logits_were_read: bool = False
+    keeps_best: bool = False  # it will end on its best weights, and not on its last
+    had_finished: bool = False  # before this process began, so a checkpoint stands in for it
 
     @cached_property
     def replicas(self) -> nn.Module:

@@ -18,7 +18,7 @@ from fastai.learner import Learner
 from ..data.layouts import Layout
 from ..lm.causal_lm import CausalLM
 from ..models.loading import same_weights, source_of
-from ..models.lora import has_adapters
+from ..models.lora import adapter_factor, has_adapters
 from ..runtime.basics import Options
 from ..runtime.messages import notice
 from ..tokens.packs import REVISION
@@ -54,6 +54,12 @@ def _earlier_rate(learn: Learner, version: int) -> float:
     "Return the default rate of the release that wrote this format `version`."
     if has_adapters(learn.lm.model) and version < 3:
         return 1e-4 if learn.dls.train.dataset.n_sides == 2 else 1e-3  # at any rank and width
+    model, is_supervised = learn.lm.model, learn.dls.train.dataset.kind in ("text", "chats")
+    if has_adapters(model):
+        return learn.lr * adapter_factor(model) if is_supervised else learn.lr
+    is_wide = model.get_input_embeddings().weight.shape[1] > 1024
+    if is_wide and is_supervised and not learn.lm.provenance.new:
+        return 1e-4
     return 1e-4 if version == 1 and learn.lr == 2e-4 else learn.lr
 
 
