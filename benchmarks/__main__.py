@@ -5,9 +5,15 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import answers, chats, corpus, forgetting, half, races, recipes, rewards, scaling, speed
+from benchmarks import answers, chats, corpus, fine_tuning, forgetting, half, races, recipes, rewards, scaling, speed
 
 ALL = [
+    fine_tuning.small_text,
+    fine_tuning.large_text,
+    fine_tuning.minutes,
+    fine_tuning.labels,
+    fine_tuning.json_answers,
+    fine_tuning.open_answers,
     speed.training,
     speed.no_dropout,
     speed.large_batches,
@@ -59,7 +65,7 @@ def main() -> None:
         help="a folder with tinyshakespeare.txt, and the rest that docs/performance.md lists",
     )
     parser.add_argument("names", nargs="*", help="default: all")
-    parser.add_argument("--repeats", type=int, default=3, help="turns of each contender in the timed benchmarks")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each contender in the timed benchmarks")
     args = parser.parse_intermixed_args()
     if unknown := set(args.names) - set(named):
         parser.error(f"no benchmark named {', '.join(unknown)}")

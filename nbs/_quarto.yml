@@ -40,10 +40,10 @@ website:
         contents: models/*.ipynb
       - section: kernels
         contents: kernels/*.ipynb
-      - section: saving
-        contents: saving/*.ipynb
       - section: grades
         contents: grades/*.ipynb
+      - section: saving
+        contents: saving/*.ipynb
       - section: lm
         contents: lm/*.ipynb
       - section: review

@@ -31,7 +31,7 @@ def tidy(outputs: list[nbformat.NotebookNode]) -> list[nbformat.NotebookNode]:
 
 for path in map(Path, sys.argv[1:]):
     notebook = nbformat.read(path, 4)
-    client = NotebookClient(notebook, timeout=3600, record_timing=False, coalesce_streams=True)
+    client = NotebookClient(notebook, timeout=None, record_timing=False, coalesce_streams=True)
     client.execute(cwd=path.parent)
     for cell in notebook.cells:
         if cell.cell_type == "code":

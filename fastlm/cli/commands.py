@@ -6,7 +6,7 @@
 __all__ = ['COMMANDS', 'demo_texts', 'run_demo', 'evaluate', 'review', 'grade', 'report', 'generate', 'chat', 'export', 'answer',
            'demo']
 
-# %% ../../nbs/cli/04_commands.ipynb #c33a4ee0
+# %% ../../nbs/cli/04_commands.ipynb #584faad8
 import json
 import sys
 from argparse import Namespace
@@ -66,20 +66,22 @@ def demo_texts() -> tuple[list[str], list[str]]:
     valid = [text for text in documents if len(text) < 3000][::7]
     return [text for text in documents if text not in valid], valid
 
-# %% ../../nbs/cli/04_commands.ipynb #7ca95d41
-def run_demo(model: str = "distilgpt2", steps: int = 70) -> None:
+# %% ../../nbs/cli/04_commands.ipynb #eeb0cab4
+def run_demo(model: str = "distilgpt2", steps: int | None = None) -> None:
     set_seed(0)
     train, valid = demo_texts()
-    learn = causal_lm_learner(
-        CausalLMDataLoaders.from_texts(train, model, valid, bs=4, seq_len=128, seed=0), drop_mult=0.3, replay=True
-    )
-
-    learn.fit_steps(steps, 3e-4)
+    dls = CausalLMDataLoaders.from_texts(train, model, valid, bs=4, seq_len=128, seed=0)
+    learn = causal_lm_learner(dls)
+    if steps:
+        learn.fit_steps(steps)
+    else:
+        learn.fine_tune(minutes=2)
     review = learn.review(prompts="When a function is called,")
     assert review.before and review.after
-    say(f"Before fine-tuning: perplexity {review.before.perplexity:.1f}")
+    say(f"\nBefore fine-tuning: perplexity {review.before.perplexity:.1f}")
     say(f"After fine-tuning: perplexity {review.after.perplexity:.1f}\n")
     show_output(review)
+    say(f"\nOn your own text: fastlm train FOLDER --model {model} --out my-model")
 
 # %% ../../nbs/cli/04_commands.ipynb #3135a650
 def _result(result: Fields, as_json: bool) -> None:

@@ -191,7 +191,7 @@ def _ways_to_learn(args: Namespace) -> Options:
         options["metrics"] = Graded(named_grader(args.grader), **sampling)
     return options
 
-# %% ../../nbs/cli/02_training.ipynb #c3421bfc
+# %% ../../nbs/cli/02_training.ipynb #3cf87c77
 _LEARNING = "precision drop_mult accum_steps lora lr wd sampled_softmax compile grad_checkpoint quantize shard"
 
 
@@ -245,9 +245,6 @@ def train(args: Namespace) -> None:
     elif args.epochs or args.steps:
         summary = validation_line(learn, figures | {"valid_loss": figures["loss"]})
     else:  # `fine_tune` has said how many rows they are from
-        summary = f"validation loss {figures['loss']:.4f}"
-        summary += "".join(
-            f", {name} {value:.3f}" for name, value in figures.items() if name == learn.lm.provenance.task.grader
-        )
+        summary = "validation " + ", ".join(f"{name} {value:.4f}" for name, value in figures.items())
     if is_main_process():
         say(f"{args.out}: {summary}")

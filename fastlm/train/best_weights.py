@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['uninterrupted', 'WeightsCopy', 'BestWeights', 'validation_figures', 'duration']
 
-# %% ../../nbs/train/13_best_weights.ipynb #0b7c32cf
+# %% ../../nbs/train/13_best_weights.ipynb #ca6f4c92
 import math
 import signal
 import tempfile
@@ -91,7 +91,7 @@ class WeightsCopy:
         for p, kept, tensor in zip(self.params, self.tensors, tensors):
             kept.copy_(local_shard(split_like(p, tensor)) if is_sharded(p) else tensor)
 
-# %% ../../nbs/train/13_best_weights.ipynb #6cb587fa
+# %% ../../nbs/train/13_best_weights.ipynb #3a65555d
 class BestWeights(Callback):
     "Ends a fit, or the last of several, on the weights that validated best."
 
@@ -155,7 +155,7 @@ class BestWeights(Callback):
         if self.grade_name:
             start += f" and {self.grade_name} {self.first[self.grade_name]:.3f}"
         kept = f"kept the weights of step {self.best_step:,}"
-        notice(f"{took}, and {kept}: from {start} to {validation_line(learn, self.best)}")
+        notice(f"{took}, and {kept}: from {start} to {validation_line(learn, self.best).removeprefix('validation ')}")
 
     def state_dict(self) -> Options:
         names = "first", "best", "best_step", "n_steps", "n_validations"

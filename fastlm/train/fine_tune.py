@@ -6,7 +6,7 @@
 __all__ = ['Plan', 'plan_for', 'rate_factor', 'AveragedWeights', 'StopWhenStalled', 'use_sample', 'Pace', 'TokenDropout',
            'judged', 'fine_tune_by_itself']
 
-# %% ../../nbs/train/14_fine_tune.ipynb #b92172ee
+# %% ../../nbs/train/14_fine_tune.ipynb #03f4274e
 import math
 import statistics
 import time
@@ -243,7 +243,7 @@ class TokenDropout(Callback):
         order = dropped.int().argsort(stable=True)  # those go to the end of the row, where they are padding
         self.learn.xb, self.learn.yb = (x.gather(1, order),), (y.gather(1, order),)
 
-# %% ../../nbs/train/14_fine_tune.ipynb #c76633c8
+# %% ../../nbs/train/14_fine_tune.ipynb #59e09ee4
 def _has_labels(learn: Learner) -> bool:
     return bool(learn.lm.provenance.task.labels) and learn.dls.train.dataset.kind == "chats"
 
@@ -254,7 +254,10 @@ def judged(learn: Learner) -> Iterator[None]:
     metrics, valid, provenance = learn.metrics, learn.dls.valid, learn.lm.provenance
     provenance.task = provenance.task.after_fit_on(learn.dls.train, grader_of(learn))
     if _has_labels(learn) and not grader_of(learn):
-        learn.metrics = [*metrics, Graded(provenance.task.grader_for(provenance.task.labels), n=256)]
+        labels = provenance.task.labels
+        room = max(len(learn.tokenizer.tokenize(label)) for label in labels) + 8
+        grade = Graded(provenance.task.grader_for(labels), n=256, choices=False, max_new_tokens=room)
+        learn.metrics = [*metrics, grade]
     try:
         yield
     finally:

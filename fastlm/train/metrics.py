@@ -6,7 +6,7 @@
 __all__ = ['MetricFunc', 'is_finding_lr', 'scored_only', 'TokenMetric', 'Graded', 'grader_of', 'token_metrics', 'Validation',
            'validation_line']
 
-# %% ../../nbs/train/04_metrics.ipynb #5755731a
+# %% ../../nbs/train/04_metrics.ipynb #ef0f494f
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
@@ -92,7 +92,7 @@ class TokenMetric(Metric):
             return None
         return perplexity_of(total / count) if self.in_logs else total / count
 
-# %% ../../nbs/train/04_metrics.ipynb #167f132c
+# %% ../../nbs/train/04_metrics.ipynb #9f36158b
 class Graded(Metric):
     "The mean of `grader` on the same `n` validation conversations each time. `options` are `answer`'s."
 
@@ -129,7 +129,8 @@ class Graded(Metric):
         if everyones:
             self._mean = float(np.mean(everyones))
             spoken = with_interval(self._mean, mean_interval(np.array(everyones)))
-            self._spoken[self._mean] = f"{spoken} over {len(everyones):,} answers"
+            unit = "free answers" if self.options.get("choices") is False else "answers"
+            self._spoken[self._mean] = f"{spoken} over {len(everyones):,} {unit}"
 
     def spoken(self, mean: float) -> str:
         return self._spoken.get(mean, f"{mean:.3f}")

@@ -2,7 +2,7 @@
 
 FASTLM_DATA names the benchmarks' data folder; without it Python's help text and made-up instructions stand in.
 FASTLM_QUICK=1, as in `make test`, shrinks every tutorial to seconds: tiny models take the names of the real ones, and
-no fit has more than 30 steps.
+no fit has more than 30 steps, or two seconds.
 """
 
 import json
@@ -24,7 +24,7 @@ def _stand_ins(texts: list[str]) -> None:
 
 def _shorten_fits(folder: Path) -> None:
     "Only while working in `folder`: nbdev goes on to run other notebooks in the same process."
-    fit_steps = fastlm.CausalLMLearner.fit_steps
+    fit_steps, fine_tune = fastlm.CausalLMLearner.fit_steps, fastlm.CausalLMLearner.fine_tune
 
     def fit_briefly(learn: fastlm.CausalLMLearner, n_steps: int, *args: object, **options: object) -> None:
         if n_steps > 30 and Path.cwd() == folder:
@@ -33,7 +33,12 @@ def _shorten_fits(folder: Path) -> None:
                 options["valid_every"] = 15
         fit_steps(learn, n_steps, *args, **options)
 
-    fastlm.CausalLMLearner.fit_steps = fit_briefly
+    def tune_briefly(learn: fastlm.CausalLMLearner, *args: object, **options: object) -> None:
+        if not args and Path.cwd() == folder:
+            options["minutes"] = 0.03
+        fine_tune(learn, *args, **options)
+
+    fastlm.CausalLMLearner.fit_steps, fastlm.CausalLMLearner.fine_tune = fit_briefly, tune_briefly
 
 
 def _instructions() -> list[dict[str, str]]:
@@ -44,7 +49,7 @@ def _instructions() -> list[dict[str, str]]:
 def _made_up_intents(folder: Path) -> None:
     folder.mkdir()
     rows = [f"My {thing} {n} is lost,{thing}_lost" for n in range(12) for thing in ("card", "code")]
-    for split in ("train", "test"):
+    for split in ("train_10", "test"):
         (folder / f"{split}.csv").write_text("\n".join(["text,category", *rows]))
 
 

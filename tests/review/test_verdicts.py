@@ -252,7 +252,7 @@ def test_what_is_copied_from_the_prompt_is_no_reciting(bases, seed):
 def test_the_command_sees_a_run_that_is_past_its_best(bases, seed, capsys):
     rng = random.Random(seed)
     write({"train/a.txt": words(rng, 100), "valid/b.txt": words(rng, 400)})
-    flags = f"--model {bases / 'text'} --seq-len 64 --lr 1e-2 --steps 60 --valid-every 10 --seed {seed}"
+    flags = f"--model {bases / 'text'} --seq-len 64 --lr 1e-2 --steps 60 --valid-every 10 --no-keep-best --seed {seed}"
     assert main(f"train corpus --out out {flags}".split()) == 0
     assert main(f"review out corpus --base {bases / 'text'}".split()) == 0
     assert "and has risen to" in capsys.readouterr().out

@@ -59,6 +59,7 @@ def test_two_nodes_match_one_process_and_a_dead_rank_ends_the_job(tmp_path):
         assert rank["pairs figures"] == pytest.approx(one["pairs figures"], abs=1e-5)
         torch.testing.assert_close(rank["simpo"], one["simpo"], atol=1e-5, rtol=1e-3)
         assert rank["simpo figures"] == pytest.approx(one["simpo figures"], abs=1e-4)
+        assert rank["tuned"] == pytest.approx([first["tuned"][1]] * 2)
         assert same(rank["grpo"], first["grpo"])
         assert rank.get("sharded text") == one.get("sharded text")
         assert same(rank["straight"], rank["resumed"]) and rank["suggestion"] == first["suggestion"]

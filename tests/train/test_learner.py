@@ -218,9 +218,9 @@ def test_stock_callbacks(dls):
     assert len(learn.recorder.values) == 1
 
 
-@pytest.mark.parametrize("rank, rate", [(4, 1e-3), (8, 1e-3), (32, 5e-4), (128, 2.5e-4)])
-def test_the_default_rate_of_adapters_falls_with_the_root_of_their_rank(dls, rank, rate):
-    assert causal_lm_learner(dls, learner(dls).save_pretrained("base"), lora=rank).lr == pytest.approx(rate)
+@pytest.mark.parametrize("rank", [4, 128])
+def test_the_default_rate_of_adapters_is_the_same_at_every_rank(dls, rank):
+    assert causal_lm_learner(dls, learner(dls).save_pretrained("base"), lora=rank).lr == 1e-3
 
 
 def test_default_rates_suit_a_pretrained_model(dls):

@@ -91,12 +91,14 @@ def test_a_half_checkpoint_trains_in_fp32(dls):
         assert {p.dtype for p in learn.model.parameters()} == {torch.float32}
 
 
-def test_a_cpu_with_bf16_alone_uses_it_for_fp16_and_hints_at_it_on_a_long_fit(tok, monkeypatch, capsys):
+def test_a_cpu_with_bf16_trains_in_it_when_asked_for_fp16_or_when_the_model_is_wide(tok, monkeypatch, capsys):
     monkeypatch.setitem(CAPABILITIES, "cpu", replace(capabilities(torch.device("cpu")), half_formats=("bf16",)))
-    monkeypatch.setattr("fastlm.train.recorder.LONG_FIT", 0)
-    monkeypatch.setattr("fastlm.train.recorder.LOG_EVERY", 0)
-    asked, auto = learner(loaders(tok, device="cpu")).to_fp16(), learner(loaders(tok, device="cpu"), precision="auto")
-    asked.fit_steps(4), auto.fit_steps(4), auto.fit_steps(4)
-    assert (asked.number_format, auto.number_format) == ("bf16", "fp32")
-    said = capsys.readouterr().err
-    assert said.count("runs in bf16") == said.count("This CPU has bf16") == 1
+    dls = loaders(tok, device="cpu")
+    asked = learner(dls).to_fp16()
+    narrow, wide = (learner(dls, "gpt2", {"n_embd": width}, precision="auto") for width in (32, 384))
+    assert [learn.number_format for learn in (asked, narrow, wide)] == ["bf16", "fp32", "bf16"]
+    assert capsys.readouterr().err.count("runs in bf16") == 1
+    seen = set()
+    wide.lm.model.transformer.h[0].mlp.register_forward_hook(lambda mlp, _, out: seen.add((mlp.training, out.dtype)))
+    wide.fit_steps(1), wide.score("the cat")
+    assert seen == {(True, torch.bfloat16), (False, torch.float32)}

@@ -238,7 +238,7 @@ def test_a_released_run_ends_as_it_would_have(folder, name, capsys):
         released_runs.fit(name, released_runs.learner(name), CheckpointCallback("run", 1), Fail(1))
     said = capsys.readouterr().err
     assert "at step 3 of" in said
-    if folder != "format-3-runs" and name != "typed_rate":
+    if folder != "format-3-runs" and name not in ("typed_rate", "lora"):  # whose rates are those of today
         assert "An earlier fastlm began this run, so it goes on with its rate of" in said
     learn = released_runs.learner(name)
     released_runs.fit(name, learn, CheckpointCallback("run", 1))
