@@ -3,7 +3,6 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 QUARTO ?= .quarto-env
 WITH_QUARTO := $(if $(shell command -v quarto),,micromamba run -p $(abspath $(QUARTO)))
-OLDEST := torch==2.6.0 torchvision==0.21.0 fastai==2.8.4 transformers==4.56.2 peft==0.18.1
 export PATH := $(BIN):$(PATH)
 
 .PHONY: gpu-check llama demo test lint exported notebooks pytest export outputs docs dist test-versions test-oldest test-newest
@@ -56,9 +55,12 @@ dist: $(VENV)/.dev
 
 test-versions: test-oldest test-newest
 
-test-oldest:
-	$(PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install -q -e '.[test]' $(OLDEST)
+# Users' dependencies at their declared lower bounds, and the tools that test them at any version that fits.
+test-oldest: $(VENV)/.dev llama
+	$(BIN)/uv venv -q --clear --python $(PYTHON) .venv-oldest
+	$(BIN)/uv pip compile -q pyproject.toml --python .venv-oldest --resolution lowest-direct \
+		$(addprefix --extra ,lora gguf quantize schema parquet) -o .venv-oldest/lowest.txt
+	$(BIN)/uv pip install -q --python .venv-oldest -e '.[test]' -c .venv-oldest/lowest.txt
 	.venv-oldest/bin/pytest -n 2 -q
 
 test-newest:

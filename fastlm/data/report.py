@@ -6,7 +6,7 @@
 __all__ = ['LEAK', 'Repeats', 'find_repeats', 'SplitReport', 'length_ranges', 'describe', 'Report', 'make_report',
            'ChatSplitReport', 'describe_chats', 'overlap_of', 'repeated_records']
 
-# %% ../../nbs/data/03_report.ipynb #340d42b6
+# %% ../../nbs/data/03_report.ipynb #e71de338
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -15,7 +15,7 @@ import numpy as np
 from .layouts import IGNORE, Conversations, Layout, Pairs
 from .views import shortened
 from ..runtime.basics import Fields
-from ..runtime.messages import Table, as_html, first_few, printable, progress, warn
+from ..runtime.messages import Printable, Table, as_html, first_few, printable, progress, warn
 from ..tokens.chat_store import examples_of
 from ..tokens.store import UNKNOWN
 from ..tokens.stream import Stream, group_keys, is_among
@@ -148,9 +148,9 @@ def describe(stream: Stream, steps: int, n_special: int) -> SplitReport:
         origin.skipped,
     )
 
-# %% ../../nbs/data/03_report.ipynb #81100c42
+# %% ../../nbs/data/03_report.ipynb #f890b31a
 @dataclass(repr=False)
-class Report(Fields):
+class Report(Fields, Printable):
     "The figures of a corpus."
 
     train: SplitReport

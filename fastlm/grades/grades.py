@@ -6,7 +6,7 @@
 __all__ = ['Interval', 'share_interval', 'mean_interval', 'ratio_interval', 'change_interval', 'differing_keys', 'contrasted',
            'with_interval', 'Grades', 'Change', 'grades_of']
 
-# %% ../../nbs/grades/02_grades.ipynb #0ef7f940
+# %% ../../nbs/grades/02_grades.ipynb #0d8dc7b6
 import json
 import math
 import os
@@ -31,7 +31,7 @@ from fastlm.grades.graders import (
     score_of,
 )
 from ..runtime.basics import Options
-from ..runtime.messages import InputError, Table, as_html, first_few, printable
+from ..runtime.messages import InputError, Printable, Table, as_html, first_few, printable
 from ..tokens.prompts import Example
 
 # %% ../../nbs/grades/02_grades.ipynb #115ca48d
@@ -95,7 +95,7 @@ def contrasted(answer: str, reference: str | None, most: int) -> tuple[str, str]
         answer, reference = (f"…{text[n_same - 10 :]}" for text in (answer, reference))
     return shortened(answer, most), shortened(reference, most)
 
-# %% ../../nbs/grades/02_grades.ipynb #51b5c8ac
+# %% ../../nbs/grades/02_grades.ipynb #7360f369
 def _folded(texts: pd.Series) -> pd.Series:
     return texts.str.strip().str.casefold()
 
@@ -104,7 +104,7 @@ def with_interval(value: float, interval: Interval | None, form: str = ".3f") ->
     return f"{value:{form}}" + (f" (95% interval {interval.low:{form}} to {interval.high:{form}})" if interval else "")
 
 
-class _Lines:
+class _Lines(Printable):
     "Shows `_lines`, which may quote users' text, in a terminal or in a notebook."
 
     def _lines(self) -> list[str]:

@@ -178,10 +178,10 @@ def _mask(*args: Any, attention_mask: Tensor | None = None, **options: Any) -> T
 
 AttentionMaskInterface.register(ATTENTION, _mask)
 
-# %% ../../nbs/kernels/03_attention.ipynb #ce44e543
-def pack(ids: Tensor, lengths: Tensor) -> Packing:
-    "Return the distinct tokens of `ids`, whose rows have `lengths`."
-    table, (n_rows, width) = ids.cpu().numpy(), ids.shape
+# %% ../../nbs/kernels/03_attention.ipynb #d24e7b2f
+def pack(ids: Tensor, lengths: Tensor, device: torch.device) -> Packing:
+    "Return, on `device`, the distinct tokens of `ids`, whose rows have `lengths`. Both are on the host."
+    table, (n_rows, width) = ids.numpy(), ids.shape
     rows = [row[: max(length, 1)] for row, length in zip(table.tolist(), lengths.tolist())]
     to_rows, to_flat = np.zeros((n_rows, width), np.int64), list[int]()
     previous = None
@@ -193,15 +193,12 @@ def pack(ids: Tensor, lengths: Tensor) -> Packing:
         to_rows[i, shared:length] = range(len(to_flat), len(to_flat) + length - shared)
         to_flat += range(i * width + shared, i * width + length)
         previous = i
-    return Packing(to_device(torch.from_numpy(to_rows), ids.device), to_device(torch.tensor(to_flat), ids.device))
+    return Packing(to_device(torch.from_numpy(to_rows), device), to_device(torch.tensor(to_flat), device))
 
-# %% ../../nbs/kernels/03_attention.ipynb #613f04f7
-def unpadded_hidden(model: Model, ids: Tensor, lengths: Tensor) -> Tensor | None:
-    "Return the body's output for the rows of `ids` up to their `lengths`; None if that would not pay, or work."
-    if implementation(model) != ATTENTION:
-        return None
-    packing = pack(ids, lengths)
-    if len(packing.to_flat) > 0.95 * ids.numel():
+# %% ../../nbs/kernels/03_attention.ipynb #436ab680
+def unpadded_hidden(model: Model, ids: Tensor, packing: Packing) -> Tensor | None:
+    "Return the body's output for the rows of `ids` by their `packing`; None if that would not pay, or work."
+    if implementation(model) != ATTENTION or len(packing.to_flat) > 0.95 * ids.numel():
         return None
     flat, positions = packing.flat(ids), packing.to_flat[None] % ids.shape[1]
     previous = current_packing.set(packing)
@@ -212,13 +209,13 @@ def unpadded_hidden(model: Model, ids: Tensor, lengths: Tensor) -> Tensor | None
         current_packing.reset(previous)
     return packing.rows(out.last_hidden_state)
 
-# %% ../../nbs/kernels/03_attention.ipynb #7fd80def
+# %% ../../nbs/kernels/03_attention.ipynb #2acb7b68
 def _leaks(model: Model, ids: Tensor, lengths: Tensor, hidden: Tensor) -> bool:
     "Return whether the last row changes with the one before it. In half precision a tolerance could hide that."
     changed = ids.clone()
     changed[1, 3:] = ids[1, 3:].flip(0)  # the same tokens, so that experts get batches of much the same size
     with eval_mode(model), quiet_transformers():
-        again = unpadded_hidden(model, changed, lengths)
+        again = unpadded_hidden(model, changed, pack(changed.cpu(), lengths, ids.device))
     assert again is not None
     return bool((again - hidden)[2, :3].abs().max() > 1e-5 * hidden.abs().max())
 
@@ -232,12 +229,13 @@ def can_unpad(model: Model) -> bool:
     lengths = torch.tensor([4, 6, 3])
     with eval_mode(model), quiet_transformers():
         plain = unwrap_peft(model).base_model(input_ids=ids, use_cache=False).last_hidden_state
+        in_fp32 = plain.dtype == torch.float32 and not torch.is_autocast_enabled(ids.device.type)
         try:
-            ours = unpadded_hidden(model, ids, lengths)
+            ours = unpadded_hidden(model, ids, pack(ids.cpu(), lengths, ids.device))
         except Exception:  # its code reads the mask, in any of many ways
             return False
     assert ours is not None
     real = torch.arange(6) < lengths[:, None]
     error = (ours - plain).abs().amax(-1).cpu()[real].max()
-    close = error < (1e-4 if plain.dtype == torch.float32 else 0.03) * plain.abs().max().cpu()
+    close = error < (1e-4 if in_fp32 else 0.03) * plain.abs().max().cpu()
     return bool(close) and not _leaks(model, ids, lengths, ours)

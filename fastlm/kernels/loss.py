@@ -134,7 +134,7 @@ def _losses_and_grads(
     unpadded = [grad if grad is None or len(grad) == n_rows else grad[:n_rows] for grad in (d_weight, d_bias)]
     return torch.cat(losses), [d_hidden, *unpadded]
 
-# %% ../../nbs/kernels/01_loss.ipynb #21fd3d0e
+# %% ../../nbs/kernels/01_loss.ipynb #08ed8763
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -168,9 +168,9 @@ class _HeadLoss(torch.autograd.Function):
         return *grads, None, None, None
 
 
-def scored_places(targets: Tensor, sparse: bool = False) -> Tensor | None:
-    "Return the indices of scored `targets`, or None for all. On a GPU that syncs, so it needs `sparse`."
-    if not sparse and not _on_cpu(targets):
+def scored_places(targets: Tensor) -> Tensor | None:
+    "Return the indices of flat, scored `targets`. None stands for all, as on a GPU, where looking means waiting."
+    if not _on_cpu(targets):
         return None
     places = (targets != IGNORE).nonzero()[:, 0]
     return places if 0 < len(places) < len(targets) else None
@@ -183,12 +183,9 @@ def head_loss(
     targets: Tensor,
     expected: Tensor | None = None,
     logit_grads: LogitGrads = gpu_logit_grads,
-    sparse: bool = False,
 ) -> Tensor:
     "Return the mean cross-entropy of the linear head's logits over the scored `targets`; 0 if there are none."
     hidden, targets = hidden.flatten(0, -2), targets.flatten()
-    if (places := scored_places(targets, sparse)) is not None:
-        hidden, targets = hidden[places], targets[places]
     expected = (
         hidden.new_ones((), dtype=torch.float32) if expected is None else torch.where(expected > 0, expected, 1.0)
     )
@@ -238,7 +235,7 @@ def head_scores(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Te
         parts = [_pick(logits, targets[rows], k) for rows, logits in _chunks(hidden.to(weight.dtype), weight, bias)]
     return TokenScores.joined(parts)
 
-# %% ../../nbs/kernels/01_loss.ipynb #0674576a
+# %% ../../nbs/kernels/01_loss.ipynb #59ab6d0b
 class _HeadLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
@@ -257,12 +254,7 @@ class _HeadLogprobs(torch.autograd.Function):
 
 def head_logprobs(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor) -> Tensor:
     "Return the log-probability of each of `targets`, and 0 where none is scored."
-    hidden, flat = hidden.flatten(0, -2), targets.flatten()
-    places = scored_places(flat, sparse=True)
-    if places is None:
-        return _HeadLogprobs.apply(hidden, weight, bias, flat).view(targets.shape)
-    logprobs = _HeadLogprobs.apply(hidden[places], weight, bias, flat[places])
-    return logprobs.new_zeros(len(flat)).index_copy(0, places, logprobs).view(targets.shape)
+    return _HeadLogprobs.apply(hidden.flatten(0, -2), weight, bias, targets.flatten()).view(targets.shape)
 
 # %% ../../nbs/kernels/01_loss.ipynb #99329cec
 class Sampler:
@@ -294,7 +286,7 @@ def in_chunks(work: Callable[..., Tensor], n_ids: int, *tensors: Tensor) -> Tens
     chunks = zip(*(tensor.split(size) for tensor in tensors))
     return torch.cat([checkpoint(work, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks])
 
-# %% ../../nbs/kernels/01_loss.ipynb #ca6de096
+# %% ../../nbs/kernels/01_loss.ipynb #f470fc0c
 @dataclass
 class Head:
     "A linear layer whose output is multiplied by `scale`, and then held within ±`cap`."
@@ -326,9 +318,7 @@ class Head:
         def of_chunk(states: Tensor, ids: Tensor) -> Tensor:
             return -nn.functional.cross_entropy(self.logits(states), ids, reduction="none")
 
-        scored = targets != IGNORE
-        logprobs = in_chunks(of_chunk, len(self.weight), hidden.flatten(0, -2)[scored.flatten()], targets[scored])
-        return logprobs.new_zeros(targets.shape).masked_scatter(scored, logprobs)
+        return in_chunks(of_chunk, len(self.weight), hidden.flatten(0, -2), targets.flatten()).view(targets.shape)
 
     def mean_loss(
         self,
@@ -337,7 +327,6 @@ class Head:
         loss_scale: Tensor | None = None,
         sampler: Sampler | None = None,
         logit_grads: LogitGrads = gpu_logit_grads,
-        sparse: bool = False,
     ) -> Tensor:
         "Return the mean cross-entropy. The fused loss makes its gradients at once, so it needs the `loss_scale` now."
         if self.cap is not None:
@@ -345,7 +334,7 @@ class Head:
         hidden, weight, bias = self._linear(hidden)
         if sampler:
             weight, bias, targets = sampler(weight, bias, targets)
-        return head_loss(hidden, weight, bias, targets, loss_scale, logit_grads, sparse)
+        return head_loss(hidden, weight, bias, targets, loss_scale, logit_grads)
 
     def scores(self, hidden: Tensor, targets: Tensor, k: int = 0) -> TokenScores:
         "Score flat `targets` from their `hidden` states."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Gelu', 'reusing_freed_memory', 'faster_kernels']
 
-# %% ../../nbs/kernels/05_switching.ipynb #9e4088d8
+# %% ../../nbs/kernels/05_switching.ipynb #9d72169b
 import ctypes
 import os
 import platform
@@ -13,6 +13,7 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -65,16 +66,24 @@ def reusing_freed_memory(device: torch.device, tokens: int = 0) -> Iterator[None
             libc.mallopt(_TRIM_THRESHOLD, 128 * 1024)
             libc.malloc_trim(0)
 
-# %% ../../nbs/kernels/05_switching.ipynb #79322dc8
+# %% ../../nbs/kernels/05_switching.ipynb #79c453d0
+_switched = WeakSet[nn.Module]()  # the models that have all of our kernels now
+
+
 @contextmanager
 def faster_kernels(model: Model, compiled: bool = False) -> Iterator[None]:
     "Run `model` with our GELU and attention and, on the CPU, the cheaper dropout. A compiler needs less."
     base = unwrap_peft(model)
+    if base in _switched:
+        yield
+        return
     on_cpu = input_device(base).type == "cpu"
     capabilities(input_device(base))  # found now, and not inside a compiled graph
     with ExitStack() as undo:
         if not compiled:
             _swap_modules(base, on_cpu, undo)
+            _switched.add(base)
+            undo.callback(_switched.discard, base)
         if implementation(base) == "sdpa" and not (compiled and on_cpu):
             _set_attention(base, ATTENTION)
             undo.callback(_set_attention, base, "sdpa")

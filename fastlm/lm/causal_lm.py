@@ -47,7 +47,7 @@ from ..tokens.prompts import Example
 from ..tokens.templates import template_of
 from ..tokens.tokenizers import TokenizerLike, hub_options, id_count, load_tokenizer, locate, repair
 
-# %% ../../nbs/lm/09_causal_lm.ipynb #fb9bccbf
+# %% ../../nbs/lm/09_causal_lm.ipynb #b64ef340
 class CausalLM:
     "A Hugging Face causal language model with a tokenizer that fits it."
 
@@ -74,6 +74,7 @@ class CausalLM:
         elif isinstance(model, str | Path):
             adapter = self.loaded_from = locate(model)
             model, self.provenance = open_saved(model, options, _placement)
+            source_of(model).options = options
         elif isinstance(model, Network):
             model = model.hf
         elif options:

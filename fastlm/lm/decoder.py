@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KVCache', 'cache_limit', 'Decoder']
 
-# %% ../../nbs/lm/06_decoder.ipynb #1b985a16
+# %% ../../nbs/lm/06_decoder.ipynb #a7b4d358
 import copy
 import inspect
 import os
@@ -14,6 +14,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import takewhile
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -32,7 +33,7 @@ from .generation import Completion, Decoding, Generator, QuickTopP, constrained
 from ..models.loading import context_length, eval_mode, input_device, quiet_transformers, unwrap_peft
 from ..models.vocabulary import Model, n_rows
 from ..runtime.basics import Options
-from ..runtime.devices import BatchLimit, capabilities, to_device
+from ..runtime.devices import BatchLimit, capabilities, free_memory, to_device
 from ..runtime.distributed import has_shards
 from ..runtime.messages import notice
 from ..tokens.tokenizers import Tokenizer
@@ -47,13 +48,14 @@ def _prefill_schedule(lengths: list[int], call_cost: int) -> Iterator[tuple[int,
             width = length
     yield len(lengths), 0
 
-# %% ../../nbs/lm/06_decoder.ipynb #3fc8da38
+# %% ../../nbs/lm/06_decoder.ipynb #7a836208
 class KVCache:
     "A batch of rows with their KV cache and attention mask."
 
     def __init__(self, model: Model) -> None:
         self.model, self.cache = model, DynamicCache()
         self.mask = torch.zeros(1, 0, dtype=torch.long, device=input_device(model))  # [rows, positions in the cache]
+        self.ids = torch.zeros_like(self.mask)
         parameters = inspect.signature(unwrap_peft(model).forward).parameters
         self.cache_name = "cache" if "cache" in parameters else "past_key_values"
         self.trims_logits = "logits_to_keep" in parameters
@@ -68,7 +70,7 @@ class KVCache:
 
     def run(self, ids: Tensor, real: Tensor, shift: int = 0, n_kept: int = 1) -> Tensor:
         "Add `ids` to the cache, masked where they are not `real`, and return logits [rows, n_kept, vocabulary]."
-        self.mask = torch.cat([self.mask, real], 1)
+        self.ids, self.mask = torch.cat([self.ids, ids], 1), torch.cat([self.mask, real], 1)
         positions = (self.mask.cumsum(1)[:, -ids.shape[1] :] - 1).clamp(min=0) + shift
         inputs = {"input_ids": ids, "attention_mask": self.mask, "position_ids": positions, self.cache_name: self.cache}
         options = {"logits_to_keep": n_kept} if self.trims_logits else {}
@@ -91,7 +93,11 @@ class KVCache:
         index = to_device(torch.tensor(rows), self.mask.device)
         if self.mask.shape[1]:
             self.cache.reorder_cache(index)
-        self.mask = self.mask[index]
+        self.ids, self.mask = self.ids[index], self.mask[index]
+
+    def history(self) -> Tensor:
+        "Return each row's ids so far. A hole repeats the last id, so a repetition penalty does not see it."
+        return self.ids.where(self.mask.bool(), self.ids[:, -1:])
 
     def copy(self) -> "KVCache":
         twin = copy.copy(self)
@@ -154,7 +160,26 @@ def _processors(settings: Decoding, options: Options, on_cpu: bool) -> LogitsPro
             steps.append((QuickTopP if on_cpu else TopPLogitsWarper)(settings.top_p))
     return steps
 
-# %% ../../nbs/lm/06_decoder.ipynb #8530b606
+# %% ../../nbs/lm/06_decoder.ipynb #27344182
+_fitted = WeakKeyDictionary[Model, int]()  # the positions that a model's cache had after memory ran out
+
+
+def _usual_positions(model: Model) -> int:
+    return 131_072 if capabilities(input_device(model)).is_async else 24_576
+
+
+def _positions_that_fit(model: Model) -> int:
+    "Return the positions that one cache may have, so that it takes at most a third of the free memory."
+    config = model.config.get_text_config()
+    n_heads = getattr(config, "num_attention_heads", None) or 1
+    head_width = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 1) // n_heads
+    width = head_width * (getattr(config, "num_key_value_heads", None) or n_heads)
+    n_bytes = 2 * getattr(config, "num_hidden_layers", 1) * width * model.dtype.itemsize  # keys and values
+    n_free = max(1, free_memory(input_device(model)) // (3 * n_bytes))
+    rounded = 1 << n_free.bit_length() - 1  # down to a power of two, which seldom differs from call to call
+    return min(_usual_positions(model), rounded, _fitted.get(unwrap_peft(model), sys.maxsize))
+
+# %% ../../nbs/lm/06_decoder.ipynb #24e4543a
 _MOST_LOGITS = 1024  # positions in one call, beside each row's last
 
 
@@ -168,7 +193,9 @@ class Decoder(Generator):
         self.has_fast_path = not needs_generate and not has_shards(model)
         self.processors = _processors(settings, options, input_device(model).type == "cpu")
         self.limit = BatchLimit(256)
-        self._most_positions = 131_072 if capabilities(input_device(model)).is_async else 24_576  # in one cache
+        # The size of a batch decides what a seed draws, so that size cannot go by the memory of the moment.
+        is_seeded = settings.samples and settings.seed is not None
+        self._most_positions = _usual_positions(model) if is_seeded else _positions_that_fit(model)
 
     def complete(self, rows: list[Completion], advance: Callable[[int], object] = lambda _: None) -> None:
         "Write `rows` to their ends. `advance` is told how many have finished."
@@ -197,9 +224,12 @@ class Decoder(Generator):
 
         while waiting:
             width = len(waiting[0].ids) + max(map(self.left, waiting[: self.limit.rows]))
-            n_done = self.limit.run(decode, max(1, min(len(waiting), self._most_positions // max(width, 1))))
+            n_tried = max(1, min(len(waiting), self.limit.rows, self._most_positions // max(width, 1)))
+            n_done = self.limit.run(decode, n_tried)
             if not n_done:
                 raise torch.OutOfMemoryError(f"Out of memory while writing one text of {len(waiting[0].ids):,} tokens.")
+            if n_done < n_tried:
+                _fitted[unwrap_peft(self.model)] = n_done * width
             advance(sum(self.left(row) <= 0 for row in waiting[:n_done]))
             waiting = waiting[n_done:]
         if self.limit.rows < first_limit and self.settings.samples and self.settings.seed is not None:
@@ -225,8 +255,9 @@ class Decoder(Generator):
         logits = cached.prefill([list(ids[n_shared:]) for ids in prompts])
         places = [prompts.index(tuple(row.ids)) for row in rows]  # of each row in the cache
         logits, few = logits[places], min(len(rows) // 6, 16) if more_batches else 0
+        history = cached.history()[places]
         while True:
-            for row, token, logprob in zip(rows, *self._next_tokens(rows, logits)):
+            for row, token, logprob in zip(rows, *self._next_tokens(rows, logits, history)):
                 self.extend(row, [token], [logprob])
             going = [i for i, row in enumerate(rows) if self.left(row) > 0]
             room = limit - cached.mask.shape[1] - 2  # for forced tokens
@@ -237,6 +268,7 @@ class Decoder(Generator):
                 cached.select(kept)
             rows, places = [rows[i] for i in going], list(range(len(going)))
             logits = self._feed(cached, rows, room)
+            history = cached.history()
 
     def _feed(self, cached: KVCache, rows: list[Completion], room: int) -> Tensor:
         "Feed each row its last token and up to `room` forced ones, and return the next-token logits."
@@ -255,13 +287,13 @@ class Decoder(Generator):
         ids = row.constraint.forced(row.written) if row.constraint else []
         return list(takewhile(lambda token: token not in self.ends, ids))[: self.left(row) - 1]
 
-    def _next_tokens(self, rows: list[Completion], logits: Tensor) -> tuple[list[int], list[float]]:
+    def _next_tokens(self, rows: list[Completion], logits: Tensor, history: Tensor) -> tuple[list[int], list[float]]:
         "Return each row's next token, and the model's own log-probability of it."
         logprobs = logits.log_softmax(1)
         logits[:, self.n_ids :] = -torch.inf
         constraints = {i: (row.constraint, row.written) for i, row in enumerate(rows) if row.constraint}
         logits = constrained(logits, logprobs, constraints)
-        logits = self.processors(self._history(rows, logits.device), logits)
+        logits = self.processors(history, logits)
         if self.settings.samples:  # one draw a row, where `multinomial` makes one for every id
             cumulative = logits.softmax(1).cumsum(1)
             drawn = (1 - torch.rand(len(rows), 1, device=logits.device)) * cumulative[:, -1:]
@@ -271,13 +303,6 @@ class Decoder(Generator):
         # One copy brings both to the host; fp32 holds any id exactly.
         ids, values = torch.stack([tokens.float(), logprobs.gather(1, tokens[:, None])[:, 0]]).tolist()
         return list(map(int, ids)), values
-
-    def _history(self, rows: list[Completion], device: torch.device) -> Tensor | None:
-        "Return the ids so far, if a processor reads them."
-        if not any(isinstance(step, RepetitionPenaltyLogitsProcessor) for step in self.processors):
-            return None
-        width = max(len(row.ids) for row in rows)
-        return to_device(torch.tensor([row.ids[:1] * (width - len(row.ids)) + row.ids for row in rows]), device)
 
     def completions(self, prompts: Iterable[str | list[int]], n: int = 1) -> list[Completion]:
         "Return `n` finished completions of each of `prompts`."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['QuickTopP', 'Decoding', 'Constraint', 'Completion', 'constrained', 'check_finite', 'Generator', 'stream_pieces']
 
-# %% ../../nbs/lm/05_generation.ipynb #012a6738
+# %% ../../nbs/lm/05_generation.ipynb #04a58857
 import math
 import queue
 import sys
@@ -30,7 +30,7 @@ from transformers import (
 from transformers.modeling_outputs import CausalLMOutput
 
 from ..kernels.matmul import onednn_matmuls
-from ..models.loading import context_length, eval_mode, input_device, unwrap_peft
+from ..models.loading import context_length, eval_mode, input_device, own_autocast, unwrap_peft
 from ..models.vocabulary import Model, n_rows, stop_ids
 from ..runtime.basics import Options, temporary_attrs
 from ..runtime.devices import fork_rng, random_state, seeded_state, set_random_state, to_device
@@ -178,7 +178,7 @@ def check_finite(logprobs: Iterable[float]) -> None:
             "train at a lower rate, or load it in bf16 or fp32."
         )
 
-# %% ../../nbs/lm/05_generation.ipynb #04f7a07a
+# %% ../../nbs/lm/05_generation.ipynb #11bd7dd0
 class Generator:
     "Carries out one call's `settings`, in rounds of `model.generate`. Ids from `n_ids` on are never written."
 
@@ -317,8 +317,6 @@ class Generator:
             [note_drawn] + [finished] * bool(self.stops or self.on_token) + [*options.get("stopping_criteria", [])]
         )
         _use_quick_top_p(self.model, options)
-        if getattr(self.model.config, "output_router_logits", False):  # transformers 4 cannot generate with them
-            options["output_router_logits"] = False
         if (least := (self.settings.options.get("min_new_tokens") or 0) - len(rows[0].written)) > 0:
             options["min_new_tokens"] = min(least, count)
         config = GenerationConfig() if self.settings.raw else self.model.generation_config
@@ -363,7 +361,7 @@ class Generator:
 def _listed(ids: int | Iterable[int] | None) -> list[int]:
     return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
 
-# %% ../../nbs/lm/05_generation.ipynb #8d3631f6
+# %% ../../nbs/lm/05_generation.ipynb #52adf6a4
 def stream_pieces(generator: Generator, prompt: str | list[int]) -> Iterator[str]:
     "Yield the continuation of `prompt`, piece by piece."
     if (generator.options.get("num_beams") or 1) > 1:
@@ -377,7 +375,8 @@ def stream_pieces(generator: Generator, prompt: str | list[int]) -> Iterator[str
 
     def work() -> None:
         try:
-            news.put((generator.run([row])[0] if go.get() else "", True))
+            with own_autocast(generator.model):  # each thread has its own
+                news.put((generator.run([row])[0] if go.get() else "", True))
         except BaseException as error:
             news.put((error, True))
 

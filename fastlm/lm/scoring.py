@@ -25,7 +25,7 @@ from ..models.loading import eval_mode
 from ..runtime.devices import BatchLimit, capabilities
 from ..runtime.messages import option, progress
 
-# %% ../../nbs/lm/02_scoring.ipynb #1eb9cb89
+# %% ../../nbs/lm/02_scoring.ipynb #199d4304
 class Scorer:
     "Scores batches with `network`, inside a `with` block. With `unpad`, tokens that rows share are computed once."
 
@@ -51,7 +51,8 @@ class Scorer:
         parts: list[list[Tensor]] = []
 
         def score(n: int) -> None:
-            scores = self.forward(lambda: self.forward.predict(x[:n], y[:n]).token_scores(y[:n], k))
+            targets = y[:n]
+            scores = self.forward(lambda: self.forward.predict(x[:n], targets).token_scores(targets, k))
             parts.append([tensor.cpu() for tensor in scores])
 
         while len(x):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Score', 'Scores', 'score_ids', 'score_row', 'score_text', 'total_logprobs']
 
-# %% ../../nbs/lm/04_token_scores.ipynb #2108cad1
+# %% ../../nbs/lm/04_token_scores.ipynb #84c599ef
 import html
 import math
 import os
@@ -22,13 +22,13 @@ from ..data.views import token_texts
 from .evaluation import strided, window_length
 from .network import Network
 from .scoring import Row, Scorer, score_rows
-from ..runtime.messages import as_html, printable
+from ..runtime.messages import Printable, as_html, printable
 from ..text.reader import clean
 from ..tokens.tokenizers import Tokenizer, backend_of, decode, encode, opening_ids, start_id
 
-# %% ../../nbs/lm/04_token_scores.ipynb #c9d7da47
+# %% ../../nbs/lm/04_token_scores.ipynb #d186800a
 @dataclass(repr=False)
-class Score:
+class Score(Printable):
     "The `tokens` of a text, which join up to it, and the natural log-probability of each."
 
     tokens: list[str]
@@ -94,7 +94,7 @@ class Score:
         )
 
 
-class Scores(list[Score]):
+class Scores(Printable, list[Score]):
     "A list of scores that shows each."
 
     def __repr__(self) -> str:

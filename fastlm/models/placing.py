@@ -4,15 +4,16 @@
 
 # %% auto #0
 __all__ = ['import_bitsandbytes', 'import_peft', 'is_quantized', 'forbid_repacking', 'to_4bit', 'dequantized', 'is_4bit',
-           'Placement', 'place']
+           'Placement', 'place', 'set_precision', 'share_precision']
 
-# %% ../../nbs/models/06_placing.ipynb #cffaa767
+# %% ../../nbs/models/06_placing.ipynb #5cd4e305
 import logging
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
+from itertools import chain
 from types import ModuleType
 from typing import Any
 
@@ -20,13 +21,15 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from .layers import layer_groups
 from .loading import DTYPES, text_modules, unwrap_peft
 from .vocabulary import Model
 from ..runtime.basics import Options, temporary_attrs
 from ..runtime.devices import capabilities
+from ..runtime.distributed import is_sharded
 from ..runtime.messages import import_extra, warn
 
-# %% ../../nbs/models/06_placing.ipynb #8fb7431c
+# %% ../../nbs/models/06_placing.ipynb #ba1fd733
 def import_bitsandbytes() -> ModuleType:
     "On some CPUs it asks the Hub for a kernel as it is imported, unless the `kernels` package seems to be missing."
     logger = logging.getLogger("bitsandbytes")
@@ -66,6 +69,8 @@ def to_4bit(model: Model, device: torch.device, dtype: torch.dtype = torch.float
     "Round the linear layers of the text model, one at a time and on `device`. They compute in `dtype`."
     bnb, rounded = import_bitsandbytes(), text_modules(model) - {model.get_output_embeddings()}
     names = [name for name, layer in model.named_modules() if type(layer) in (nn.Linear, Conv1D) and layer in rounded]
+    # Gemma 3n clamps the weights of its smallest layers in place, and they hold no memory to speak of.
+    names = [name for name in names if model.get_submodule(name).weight.numel() > 64]
     del rounded  # which would keep every layer's first weights
     if in_experts := sum(p.numel() for name, p in model.named_parameters() if p.ndim == 3 and "expert" in name):
         warn(
@@ -74,7 +79,7 @@ def to_4bit(model: Model, device: torch.device, dtype: torch.dtype = torch.float
         )
     for name in names:
         layer = model.get_submodule(name)
-        weight = (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).detach().contiguous()
+        weight = (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).detach().to(dtype).contiguous()
         small = bnb.nn.Linear4bit(*weight.shape[::-1], bias=False, compute_dtype=dtype, quant_type="nf4", device="meta")
         small.weight = bnb.nn.Params4bit(weight, requires_grad=False, quant_type="nf4", module=small)
         small.bias = layer.bias
@@ -130,3 +135,25 @@ def place(model: Model, placement: Placement) -> None:
         if not any(module.children()):
             module.to(placement.device)
     model.to(placement.device)
+
+# %% ../../nbs/models/06_placing.ipynb #d54144bb
+def set_precision(model: Model, device: torch.device, dtype: torch.dtype) -> None:
+    "Make `model` compute in `dtype` while it is on `device`. Weights that can train are fp32."
+    trainable = set(chain.from_iterable(layer_groups(model)))
+    for module in model.modules():
+        if is_4bit(module):
+            small: Any = module
+            small.compute_dtype = small.weight.quant_state.dtype = dtype
+        own = [p for p in module.parameters(recurse=False) if p.is_floating_point() and not hasattr(p, "quant_state")]
+        # Autocast does not reconcile the weight of a norm with its bias, so the two have one format.
+        is_training_norm = all(p.ndim < 2 for p in own) and not trainable.isdisjoint(own)
+        for p in own:
+            wanted = torch.float32 if p in trainable or is_training_norm else dtype
+            if p.dtype not in (torch.float32, wanted) and not is_sharded(p):
+                p.data = p.data.to(wanted)
+    unwrap_peft(model)._fastlm_autocast = device.type, dtype
+
+
+def share_precision(model: Model, twin: Model) -> None:
+    "Let `twin`, whose weights are fp32, compute as `model` does."
+    unwrap_peft(twin)._fastlm_autocast = getattr(unwrap_peft(model), "_fastlm_autocast", ("cpu", torch.float32))

@@ -31,20 +31,20 @@ from ..text.sources import DataSpec, open_source
 from ..text.splits import TextSource
 from ..tokens.tokenizers import id_count, same_vocabulary
 
-# %% ../../nbs/objectives/04_distill.ipynb #eac8d292
-def kl_divergence(p: Prediction, q: Prediction, mask: Tensor, n_ids: int, temperature: float = 1.0) -> Tensor:
-    "KL(p ‖ q) at each position, and 0 outside `mask`."
+# %% ../../nbs/objectives/04_distill.ipynb #50432c52
+def kl_divergence(p: Prediction, q: Prediction, y: Tensor, n_ids: int, temperature: float = 1.0) -> Tensor:
+    "Return KL(p ‖ q) at each position, and 0 where `y` is not scored."
 
     def of_chunk(p_states: Tensor, q_states: Tensor) -> Tensor:
         log_p = (p.to_logits(p_states)[:, :n_ids] / temperature).log_softmax(1)
         log_q = (q.to_logits(q_states)[:, :n_ids] / temperature).log_softmax(1)
         return (log_p.exp() * (log_p - log_q)).sum(1)
 
-    places = mask.flatten().nonzero()[:, 0]
-    values = in_chunks(of_chunk, n_ids, p.states[places], q.states[places])
-    return values.new_zeros(mask.numel()).index_copy(0, places, values).view(mask.shape)
+    scored = p.scored(y)
+    values = in_chunks(of_chunk, n_ids, scored.of(p.states), scored.of(q.states))
+    return scored.spread(values).where(y != IGNORE, 0.0)
 
-# %% ../../nbs/objectives/04_distill.ipynb #3994c2ff
+# %% ../../nbs/objectives/04_distill.ipynb #d1bdb58e
 class WithFrozenModel(Objective):
     _frozen: FrozenModel | None = None
     _n_ids = 0
@@ -57,9 +57,9 @@ class WithFrozenModel(Objective):
 
     def _frozen_prediction(self, batch: MicroBatch) -> Prediction:
         assert self._frozen is not None
-        return self._frozen.predict(batch.x, batch.y, unpad=batch.prediction.sparse)
+        return self._frozen.predict(batch.x, batch.y, unpad=batch.prediction.y is not None)
 
-# %% ../../nbs/objectives/04_distill.ipynb #d4f51708
+# %% ../../nbs/objectives/04_distill.ipynb #df9b6b6f
 @dataclass
 class Distill(WithFrozenModel):
     "The mean over scored tokens of KL(teacher ‖ model). `teacher` is what `load_lm` takes, with the same tokenizer."
@@ -93,7 +93,7 @@ class Distill(WithFrozenModel):
 
     def _divergence(self, batch: MicroBatch) -> Tensor:
         teacher = self._frozen_prediction(batch)
-        return kl_divergence(teacher, batch.prediction, batch.mask, self._n_ids, self.temperature)
+        return kl_divergence(teacher, batch.prediction, batch.y, self._n_ids, self.temperature)
 
     def losses(self, batch: MicroBatch) -> dict[str, Tensor]:
         return {"loss": self._divergence(batch), "accuracy": batch.guessed, "perplexity": -batch.logprobs}
@@ -101,7 +101,7 @@ class Distill(WithFrozenModel):
     def mean_loss(self, batch: MicroBatch) -> Tensor:
         return batch.mean(self._divergence(batch))
 
-# %% ../../nbs/objectives/04_distill.ipynb #505eafc8
+# %% ../../nbs/objectives/04_distill.ipynb #a821465a
 _SEED = 1000
 _MOST_ROWS = 512
 _TEXT_LENGTH, _ANSWER_LENGTH = 64, 16  # of a sample, in tokens
@@ -153,7 +153,7 @@ class Replay(WithFrozenModel):
         return Rows(to_device(x, rows.x.device), to_device(y, rows.x.device))
 
     def losses(self, batch: MicroBatch) -> dict[str, Tensor]:
-        return {"loss": kl_divergence(self._frozen_prediction(batch), batch.prediction, batch.mask, self._n_ids)}
+        return {"loss": kl_divergence(self._frozen_prediction(batch), batch.prediction, batch.y, self._n_ids)}
 
 
 def _rows_of(source: TextSource, stage: Stage) -> list[Row]:

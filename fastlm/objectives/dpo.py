@@ -24,11 +24,11 @@ from ..runtime.devices import to_device
 from ..runtime.distributed import all_gather, rank, world_size
 from ..runtime.messages import InputError, option, progress
 
-# %% ../../nbs/objectives/03_dpo.ipynb #f3f1a755
+# %% ../../nbs/objectives/03_dpo.ipynb #c2c7d549
 def _keys(x: Tensor, y: Tensor) -> list[int | None]:
     "Return a name for each row, whatever its padding; None for filler."
-    x, y = (tensor.flatten(0, -2).cpu() for tensor in (x, y))
-    rows = zip(torch.stack([x, y], -1).numpy(), row_length(y).tolist())
+    both = torch.stack([x, y], -1).flatten(0, -3).cpu()  # [rows, tokens, 2]
+    rows = zip(both.numpy(), row_length(both[..., 1]).tolist())
     digests = [
         hashlib.blake2b(row[:length].tobytes(), digest_size=7).digest() if length else None for row, length in rows
     ]

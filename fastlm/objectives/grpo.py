@@ -51,7 +51,7 @@ def _row_of(completion: Completion) -> Row:
     written = completion.written + ([] if completion.end_id is None else [completion.end_id])
     return Row.of(completion.ids[: completion.n_prompt], written)
 
-# %% ../../nbs/objectives/05_grpo.ipynb #e0b9704d
+# %% ../../nbs/objectives/05_grpo.ipynb #eb914127
 @dataclass
 class GRPO(WithFrozenModel):
     "Learns from `reward`, a grader, on `group` sampled answers to each prompt. `beta` weighs the KL to the start."
@@ -125,7 +125,7 @@ class GRPO(WithFrozenModel):
         loss = -batch.attached["advantage"][:, None] * batch.prediction.logprobs(batch.y, self.temperature)
         if self.beta:
             start = self._frozen_prediction(batch)
-            loss = loss + self.beta * kl_divergence(batch.prediction, start, batch.mask, self._n_ids, self.temperature)
+            loss = loss + self.beta * kl_divergence(batch.prediction, start, batch.y, self._n_ids, self.temperature)
         return {"loss": loss}
 
     def _count_unscored(self, rewards: Tensor, stage: Stage) -> None:

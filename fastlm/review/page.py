@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Comparison', 'Samples', 'Review']
 
-# %% ../../nbs/review/03_page.ipynb #c44bc805
+# %% ../../nbs/review/03_page.ipynb #ed6f12dc
 import html
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -18,11 +18,11 @@ from ..lm.evaluation import Evaluation
 from ..lm.token_scores import Score, Scores
 from .evidence import Curves
 from ..runtime.basics import Fields, Options
-from ..runtime.messages import Table, as_html, printable
+from ..runtime.messages import Printable, Table, as_html, printable
 from ..runtime.writing import atomic_write, set_aside_unless_ours, write_errors
 from ..saving.card import Figures
 
-# %% ../../nbs/review/03_page.ipynb #04461180
+# %% ../../nbs/review/03_page.ipynb #377444e7
 @dataclass
 class Comparison:
     "What both models make of one prompt."
@@ -51,7 +51,7 @@ def _samples_html(samples: Sequence[Comparison]) -> str:
 
 
 @dataclass(repr=False)
-class Samples:
+class Samples(Printable):
     samples: Sequence[Comparison]
 
     def __repr__(self) -> str:
@@ -63,9 +63,9 @@ class Samples:
     def _repr_html_(self) -> str:
         return _samples_html(self.samples)
 
-# %% ../../nbs/review/03_page.ipynb #fbb4ee26
+# %% ../../nbs/review/03_page.ipynb #13ee927e
 @dataclass(repr=False)
-class Review(Fields):
+class Review(Fields, Printable):
     "Whether a fine-tune was any good. `before` and what depends on it are None for a new model."
 
     after: Evaluation | None  # None for prompts, which have no text to score

@@ -109,7 +109,7 @@ def _write(
                 raise InputError(f"{name} has weights beyond the range of {dtype}. Pass {option('dtype', 'f32')}.")
             writer.write_tensor_data(gguf.quantize(tensor.detach().cpu().contiguous().numpy(), kind))
 
-# %% ../../nbs/saving/08_gguf.ipynb #3b225cfa
+# %% ../../nbs/saving/08_gguf.ipynb #d68c8f1d
 def _signed(body: str) -> str:
     return f"# Written by fastlm, format 1, {zlib.crc32(body.encode()):08x}\n{body}"
 
@@ -176,7 +176,7 @@ def save_as_gguf(model: Model, tokenizer: Tokenizer, path: Path, dtype: str, pro
         raise FileExistsError(printable(f"{path} exists and is no GGUF file. Name a file such as model.gguf."))
     architecture, n_ids = ARCHITECTURES[config.model_type](config), id_count(tokenizer)
     stops = [i for i in [*template_of(tokenizer).end_ids, *stop_ids(model), tokenizer.eos_token_id] if i < n_ids]
-    shape = {"block_count": config.num_hidden_layers, "embedding_length": config.hidden_size, "name": path.stem}
+    shape = {"block_count": config.num_hidden_layers, "embedding_length": config.hidden_size}
     shape |= {"head_count": config.num_attention_heads, "context_length": config.max_position_embeddings}
     architecture.metadata = shape | architecture.metadata | tokenizer_metadata(tokenizer, stops)
     task = provenance.task

@@ -39,14 +39,13 @@ def _gpt2(config: PretrainedConfig) -> Architecture:
     metadata = {"feed_forward_length": config.n_inner or 4 * config.n_embd, "layer_norm_eps": config.layer_norm_epsilon}
     return Architecture("gpt2", metadata, lambda name, tensor: tensor.t() if ".c_" in name else tensor)
 
-# %% ../../nbs/saving/07_gguf_architectures.ipynb #d01e976f
+# %% ../../nbs/saving/07_gguf_architectures.ipynb #fa2da093
 def _rotary(config: PretrainedConfig, width: int) -> tuple[Metadata, dict[str, Tensor]]:
-    "Return the rotary settings for heads of this `width`, under transformers 4 or 5."
-    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    theta = rope.get("rope_theta") or config.rope_theta
-    width = int(width * (rope.get("partial_rotary_factor") or getattr(config, "partial_rotary_factor", None) or 1))
+    "Return the rotary settings for heads of this `width`."
+    rope = config.rope_parameters
+    theta, width = rope["rope_theta"], int(width * (rope.get("partial_rotary_factor") or 1))
     metadata: Metadata = {"rope_freq_base": float(theta), "rope_dimension_count": width}
-    kind = rope.get("rope_type") or rope.get("type") or "default"
+    kind = rope["rope_type"]
     if kind == "default":
         return metadata, {}
     if kind != "llama3" or config.model_type != "llama":
@@ -120,8 +119,6 @@ def _gemma(config: PretrainedConfig) -> Architecture:
         metadata |= {name: float(cap or 1e6) for name, cap in caps.items()} | _rotary(config, config.head_dim)[0]
         return Architecture("gemma2", metadata, norm_offset=1)
     _require(config, attn_logit_softcapping=(None,), final_logit_softcapping=(None,))
-    if not hasattr(config, "rope_parameters"):
-        raise cannot_write("a gemma3 under transformers 4")
     local, full = (config.rope_parameters[kind] for kind in ("sliding_attention", "full_attention"))
     if (local["rope_type"], local["rope_theta"]) != ("default", 10000) or full["rope_type"] not in (
         "default",

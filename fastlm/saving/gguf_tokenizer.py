@@ -56,7 +56,7 @@ def _is_sentencepiece(backend: Backend) -> bool:
     marks_spaces = all(step["type"] in ("Prepend", "Replace", "Metaspace") for step in normalizing + splitters)
     return backend.model.byte_fallback and marks_spaces and not any(step.get("split") for step in splitters)
 
-# %% ../../nbs/saving/06_gguf_tokenizer.ipynb #4c813073
+# %% ../../nbs/saving/06_gguf_tokenizer.ipynb #a614a86c
 Metadata: TypeAlias = dict[str, object]
 
 
@@ -70,6 +70,18 @@ def _bos_id(tokenizer: Tokenizer) -> int:
     "llama.cpp hands this token to the template as `bos_token`, and starts an empty prompt with it."
     is_written = tokenizer.bos_token_id is not None and "bos_token" in template_of(tokenizer).text
     return tokenizer.bos_token_id if is_written else start_id(tokenizer)
+
+
+def _served_template(tokenizer: Tokenizer) -> str:
+    "Return the template with other names for the variables that llama.cpp always sets, so it renders as in training."
+    renamed = {"enable_thinking": "with_thoughts", "date_string": "trained_date"}
+    return re.sub(rf"\b({'|'.join(renamed)})\b", lambda match: renamed[match[0]], template_of(tokenizer).text)
+
+
+def _model_name(tokenizer: Tokenizer) -> str:
+    "llama.cpp strips the spaces after markers if the name holds 'phi3', and then expects Phi-3's own tokens."
+    strips = any(token.special and token.rstrip for token in tokenizer.added_tokens_decoder.values())
+    return "phi3" if strips and tokenizer.get_vocab().keys() >= {"<unk>", "<s>", "</s>", "<|endoftext|>"} else "fastlm"
 
 
 def tokenizer_metadata(tokenizer: Tokenizer, stops: list[int]) -> Metadata:
@@ -92,18 +104,31 @@ def tokenizer_metadata(tokenizer: Tokenizer, stops: list[int]) -> Metadata:
         }
     else:
         ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(merges)))}
+        # llama.cpp prints an added token as it is, so one with the mark of a space, as in Gemma's indents, cannot stay.
+        for i in (i for i, token in enumerate(tokens) if kinds[i] == 4 and "▁" in token):
+            if backend.model.token_to_id(tokens[i]) is None:
+                tokens[i] = tokens[i].replace("▁", " ")
+            else:
+                kinds[i] = 1
         kinds[:] = [6 if re.fullmatch("<0x[0-9A-F]{2}>", token) else kind for token, kind in zip(tokens, kinds)]
         metadata |= {
             "tokenizer_model": "llama",
             "token_scores": [-float(ranks.get(token, len(merges))) for token in tokens],
         }
         metadata["add_space_prefix"] = _adds_space(tokenizer)
+    metadata["name"] = _model_name(tokenizer)
     metadata |= {"bos_token_id": _bos_id(tokenizer), "eos_token_id": tokenizer.eos_token_id}
     others = [i for i in dict.fromkeys(stops) if i != tokenizer.eos_token_id and i < len(tokens)]
     metadata |= dict(zip(["eot_token_id", "eom_token_id"], others))
-    return metadata | ({"chat_template": template_of(tokenizer).text} if tokenizer.chat_template else {})
+    return metadata | ({"chat_template": _served_template(tokenizer)} if tokenizer.chat_template else {})
 
-# %% ../../nbs/saving/06_gguf_tokenizer.ipynb #a571426d
+# %% ../../nbs/saving/06_gguf_tokenizer.ipynb #2440387d
+def _go_literal(text: str) -> str:
+    "Return an action that prints `text`. Ollama's parser drops what is not printable, so that is spelled out."
+    literal = json.dumps(text, ensure_ascii=False)
+    return "{{ " + "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in literal) + " }}"
+
+
 def ollama_template(tokenizer: Tokenizer) -> str:
     if not tokenizer.chat_template:
         return "{{ .Prompt }}"
@@ -112,9 +137,7 @@ def ollama_template(tokenizer: Tokenizer) -> str:
     def between(*roles: str) -> list[str]:
         text = template.render(Conversation([{"role": role, "content": "Zqz"} for role in roles]), prompt=True)
         text = unescaped(text)
-        return [
-            "{{ " + json.dumps(piece, ensure_ascii=False) + " }}" for piece in text.removeprefix(start).split("Zqz")
-        ]
+        return [_go_literal(piece) for piece in text.removeprefix(start).split("Zqz")]
 
     opening, after_question, after_answer, prompt = between("user", "assistant", "user")
     with suppress(BadRecord, ValueError):  # the template has no system turn

@@ -78,7 +78,7 @@ def write_settings(model: Model, tokenizer: Tokenizer, folder: Path, greedy: boo
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"  # a name that transformers 4 knows too
     path.write_text(json.dumps(settings, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
-# %% ../../nbs/saving/04_pretrained.ipynb #743c1760
+# %% ../../nbs/saving/04_pretrained.ipynb #f5a395ab
 def _copy_companions(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
     "Files of the base that transformers does not write again, and that llama.cpp's converter and vLLM look for."
     source, backend = source_of(model), backend_of(tokenizer)
@@ -111,6 +111,9 @@ def _write_model(model: Model, folder: Path, dtype: torch.dtype | None) -> None:
     base = unwrap_peft(model)
     if base.config.model_type == "gpt2":
         base.config.n_ctx = base.config.n_positions  # the name by which llama.cpp's converter asks for it
+    text_config = base.config.get_text_config()
+    if getattr(text_config, "mtp_num_hidden_layers", 0):  # transformers drops them, and converters would look for them
+        text_config.mtp_num_hidden_layers = 0
     if dtype is None and not has_adapter_layers(base) and not is_quantized(base) and not has_shards(base):
         with temporary_attrs(base, generation_config=GenerationConfig()):
             base.save_pretrained(folder)

@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = ['causal_lm_learner']
 
-# %% ../../nbs/train/16_factory.ipynb #a48d3f0a
+# %% ../../nbs/train/16_factory.ipynb #974cf0bb
 from pathlib import Path
 from typing import Any, cast
 
-import torch
 from fastai.data.core import DataLoaders
 
 from ..data.layouts import Layout
@@ -35,17 +34,14 @@ from .learner import CausalLMLearner, needs_logits
 from .precision import Precision
 from .step import enable_checkpointing
 
-# %% ../../nbs/train/16_factory.ipynb #17e92b3f
-def _make_trainable(lm: CausalLM, lora: Lora | None, base_format: str) -> None:
+# %% ../../nbs/train/16_factory.ipynb #26114662
+def _make_trainable(lm: CausalLM, lora: Lora | None) -> None:
     if lora:
         lm.model = add_adapters(lm.model, lora)
     elif is_quantized(lm.model) and not has_adapters(lm.model):
         raise _needs_adapters()
     trainable = {id(p) for group in layer_groups(lm.model) for p in group}
     for p in lm.model.parameters():
-        if p.is_floating_point() and not hasattr(p, "quant_state"):
-            stays_half = id(p) not in trainable and p.dtype != torch.float32
-            p.data = p.data.to(DTYPES[base_format] if stays_half else torch.float32)
         p.requires_grad_(id(p) in trainable)
 
 
@@ -72,7 +68,7 @@ def _objective(
         return NextToken(sampler_for(layout.stream, n_ids))
     return given if beta is None else DPO(beta)
 
-# %% ../../nbs/train/16_factory.ipynb #8538b8d4
+# %% ../../nbs/train/16_factory.ipynb #576fd5df
 def causal_lm_learner(
     dls: DataLoaders,
     model: ModelLike | None = None,
@@ -120,7 +116,7 @@ def causal_lm_learner(
         to_4bit(lm.model, dls.device, DTYPES[base_format])
     if lora and dls.train.template:
         _note_reserved_markers(lm, dls.train.template)
-    _make_trainable(lm, lora, asked.on(dls.device) if capabilities(dls.device).half_by_default else "fp32")
+    _make_trainable(lm, lora)
     if grad_checkpoint:
         enable_checkpointing(unwrap_peft(lm.model))
     learn = CausalLMLearner(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['worst_passages', 'batches_to_gather', 'show_group', 'summary_of', 'base_of', 'subject_of']
 
-# %% ../../nbs/train/12_inspection.ipynb #9be53908
+# %% ../../nbs/train/12_inspection.ipynb #cfda1ea7
 import heapq
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -20,6 +20,7 @@ from fastcore.foundation import L
 from ..data.layouts import IGNORE, Batch, Batches
 from ..data.loader import TokenLoader, loader_of
 from ..lm.causal_lm import CausalLM, ModelLike
+from ..lm.decoder import cache_limit
 from ..lm.network import Network
 from ..lm.scoring import Scorer
 from ..lm.starting_model import StartingModel
@@ -28,6 +29,7 @@ from ..models.loading import context_length
 from ..objectives.grpo import GRPO
 from ..review.reviewing import Base, Subject, named_base
 from ..runtime.devices import fork_rng
+from ..runtime.distributed import has_shards
 from ..runtime.messages import InputError, Table, option, progress, show_output
 from ..saving.task import Task
 from ..text.sources import DataSpec, open_source
@@ -76,8 +78,26 @@ def show_group(objective: GRPO, lm: CausalLM, dl: TokenLoader) -> None:
         Table(["reward", "answer"], [[f"{each.reward:.3f}", each.answer] for each in attempts], line_breaks=True)
     )
 
-# %% ../../nbs/train/12_inspection.ipynb #3ecf4219
-def summary_of(learn: Learner) -> PrettyString:
+# %% ../../nbs/train/12_inspection.ipynb #d308d40e
+def _fast_paths(learn: Learner, needs_logits: bool) -> dict[str, str]:
+    "Return whether each shortcut is on, and why if it is not."
+    network, unable = learn.model, "off, as this architecture cannot take it"
+    fused = unpadded = "on"
+    if not network.fuses or network.extra_loss:
+        fused = unpadded = unable
+    elif needs_logits:
+        fused = unpadded = "off, as your loss_func, a metric or a callback needs the logits"
+    elif not learn.dls.train.dataset.unpads_on(learn.dls.device):
+        unpadded = "off, as it would not pay on these rows"
+    elif learn.compile:
+        unpadded = "off, as compiling needs fixed shapes"
+    elif not network.unpads():
+        unpadded = unable
+    decoder = "off, as the model is sharded" if has_shards(network) else "on" if cache_limit(network.hf) else unable
+    return {"loss without the logits": fused, "rows without padding": unpadded, "batched decoding": decoder}
+
+
+def summary_of(learn: Learner, needs_logits: bool) -> PrettyString:
     names = {id(p): name for name, p in learn.lm.model.named_parameters()}
     groups = [
         [i, f"{sum(p.numel() for p in group):,}", any(p.requires_grad for p in group), names[id(group[0])]]
@@ -88,6 +108,8 @@ def summary_of(learn: Learner) -> PrettyString:
     trainable = sum(p.numel() for p in learn.model.parameters() if p.requires_grad)
     sections = [
         repr(learn.lm),
+        f"Device: {learn.dls.device}\nPrecision: {learn.number_format}",
+        "Fast paths:" + "".join(f"\n  - {name}: {state}" for name, state in _fast_paths(learn, needs_logits).items()),
         repr(Table(["Layer group", "Param #", "Trainable", "Starts at"], groups)),
         f"Total params: {total:,}\nTotal trainable params: {trainable:,}\n"
         f"Total non-trainable params: {total - trainable:,}",
@@ -96,7 +118,7 @@ def summary_of(learn: Learner) -> PrettyString:
     ]
     return PrettyString("\n\n".join(sections))
 
-# %% ../../nbs/train/12_inspection.ipynb #a87914d5
+# %% ../../nbs/train/12_inspection.ipynb #0f8144d3
 def base_of(learn: Learner, start: StartingModel | None, given: ModelLike | Literal[False] | None) -> Base | None:
     if given is False or (given is None and start and start.is_new):
         return None
@@ -106,7 +128,7 @@ def base_of(learn: Learner, start: StartingModel | None, given: ModelLike | Lite
     @contextmanager
     def opened() -> Iterator[CausalLM]:
         with ExitStack() as stack:
-            base = start.reloaded(None, learn.dls.device) if start and start.was_moved and not start.weights else None
+            base = start.reloaded(None, learn.lm.model) if start and start.was_moved and not start.weights else None
             if base is None and start:
                 base = stack.enter_context(start.of(learn.lm))
             if base is None:

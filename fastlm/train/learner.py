@@ -134,7 +134,7 @@ def _of_lm(method: Callable[Concatenate[CausalLM, P], R]) -> Callable[Concatenat
 
     return forwarded
 
-# %% ../../nbs/train/15_learner.ipynb #0121272c
+# %% ../../nbs/train/15_learner.ipynb #64cc288b
 Cbs: TypeAlias = Callback | Sequence[Callback] | None
 _NO_BATCH = dict.fromkeys(["current_step", "loss", "loss_grad"]) | {"xb": (None,), "yb": (None,)}
 
@@ -189,6 +189,7 @@ class CausalLMLearner(Learner):
         settings = {"loss_func": TokenLoss(), "opt_func": FusedAdamW, "splitter": split_layers, "train_bn": False}
         settings |= default_settings(lm, layout, own_groups=bool(learner_kwargs.get("splitter")))
         settings |= {name: value for name, value in learner_kwargs.items() if value is not None}
+        self.precision.give_to(lm.model, dls.device)
         network = Network(lm.model.to(dls.device))
         self._start: StartingModel | None = StartingModel(lm)
         if shard:
@@ -214,6 +215,7 @@ class CausalLMLearner(Learner):
         "Check the parts again, since the user may have replaced the loaders, or moved them."
         self._check_parts()
         init_distributed(self.dls.device)
+        self._active_precision.give_to(self.lm.model, self.dls.device)
         self.model.to(self.dls.device)
 
     def __repr__(self) -> str:
@@ -508,6 +510,7 @@ class CausalLMLearner(Learner):
 
     def _use(self, precision: Precision) -> Self:
         precision.on(self.dls.device)
+        precision.give_to(self.lm.model, self.dls.device)
         self.precision = precision
         return self.remove_cb(MixedPrecision)
 
@@ -656,8 +659,9 @@ class CausalLMLearner(Learner):
         return review
 
     def summary(self) -> PrettyString:
-        "Return the layer groups with their sizes; then the optimizer, loss and callbacks."
-        return summary_of(self)
+        "Return the device, the precision, the fast paths, the layer groups, the optimizer, the loss and the callbacks."
+        self._prepare()
+        return summary_of(self, needs_logits(self))
 
     def _file(self, file: str | File) -> File:
         return self.path / self.model_dir / f"{file}.pth" if isinstance(file, str | Path) else file
@@ -696,12 +700,12 @@ class CausalLMLearner(Learner):
             empty_loaders(export["data"], lm),
             lm,
             objective=NextToken(export["sampler"]) if export.get("sampler") else export["objective"],
-            precision=Precision(asked, force, **scaler_options),
             drop_mult=export["attributes"].get("drop_mult", 1.0),
             cbs=export["cbs"],
             metrics=export["metrics"],
             default_cbs=False,
         )
+        self.precision = Precision(asked, force, **scaler_options)  # only a fit needs the device to have it
         self.__dict__.update(export["attributes"])
         if export["history"]:
             self.recorder.__dict__.update(export["history"])

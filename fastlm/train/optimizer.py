@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Rates', 'Groups', 'GuardedOptimizer', 'FusedAdamW', 'gradient_norm', 'update']
 
-# %% ../../nbs/train/01_optimizer.ipynb #ef7a41b5
+# %% ../../nbs/train/01_optimizer.ipynb #c6b9a299
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from typing import Protocol, TypeAlias, cast, runtime_checkable
 
 import numpy as np
@@ -19,7 +20,7 @@ from torch.optim.adamw import adamw
 from ..runtime.devices import capabilities
 from ..runtime.distributed import all_reduce_sum, is_sharded, local_shard
 
-# %% ../../nbs/train/01_optimizer.ipynb #fadf8c88
+# %% ../../nbs/train/01_optimizer.ipynb #6bc15f21
 @runtime_checkable
 class GuardedOptimizer(Protocol):
     "An optimizer that can skip and clip on the device, so that the host need not look at the gradient."
@@ -49,6 +50,12 @@ class FusedAdamW(Optimizer):
         elif any(state[key].device != p.device for key in ("step", "grad_avg")):
             state.update({key: state[key].to(p.device) for key in ("step", "grad_avg", "sqr_avg")})
         return state
+
+    def make_moments(self) -> None:
+        "Take the memory now that the first step would take."
+        for p in chain.from_iterable(self.param_lists):
+            if p.requires_grad:
+                self._moments(p)
 
     def step(self, closure: None = None) -> None:
         self.guarded_step(None, None)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['gains_from_bf16', 'Precision', 'unscaled']
 
-# %% ../../nbs/train/02_precision.ipynb #1492dcb3
+# %% ../../nbs/train/02_precision.ipynb #e28549b1
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
@@ -14,13 +14,13 @@ import torch
 from fastai.optimizer import Optimizer
 
 from ..models.loading import DTYPES
-from ..models.placing import is_quantized
+from ..models.placing import is_quantized, set_precision
 from ..models.vocabulary import Model
 from ..runtime.basics import Options
 from ..runtime.devices import capabilities
 from ..runtime.messages import InputError, notice, option
 
-# %% ../../nbs/train/02_precision.ipynb #d8d4ed16
+# %% ../../nbs/train/02_precision.ipynb #07961f92
 def gains_from_bf16(model: Model) -> bool:
     "Return whether a CPU's matrix products are enough of a step of `model` for bf16 to pay."
     return model.get_input_embeddings().weight.shape[1] >= 384 and not is_quantized(model)
@@ -60,6 +60,10 @@ class Precision:
     def autocast(self, device: torch.device, bf16_pays: bool = False) -> AbstractContextManager[object]:
         name = self.on(device, bf16_pays)
         return nullcontext() if name == "fp32" else torch.autocast(device.type, DTYPES[name])
+
+    def give_to(self, model: Model, device: torch.device) -> None:
+        "Make this the precision of `model`'s forward passes outside the steps too. On a CPU those stay in fp32."
+        set_precision(model, device, DTYPES[self.on(device) if capabilities(device).is_async else "fp32"])
 
     def scaler(self, device: torch.device) -> torch.amp.GradScaler | None:
         "Return the gradient scaler, if fp16 needs one. Fits share it, since a new one skips its first steps."

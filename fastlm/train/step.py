@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NaNGuard', 'Fit', 'enable_checkpointing', 'out_of_memory', 'with_events', 'Step']
 
-# %% ../../nbs/train/08_step.ipynb #3e23d8ce
+# %% ../../nbs/train/08_step.ipynb #ef3d9a59
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -29,7 +29,7 @@ from ..objectives.objective import MicroBatch, Objective, Rows, Stage, means_of
 from ..runtime.devices import BatchLimit
 from ..runtime.distributed import all_reduce_sum, world_size
 from ..runtime.messages import notice, option
-from .optimizer import update
+from .optimizer import FusedAdamW, update
 from .precision import unscaled
 from .sharding import gradient_sync, padded_for_shards, wrap_ddp
 
@@ -159,7 +159,7 @@ def with_events(learn: Learner, name: str, work: Callable[[], object], cancel: t
         learn(f"after_cancel_{name}")
     learn(f"after_{name}")
 
-# %% ../../nbs/train/08_step.ipynb #fe0a6e74
+# %% ../../nbs/train/08_step.ipynb #bf1e5786
 @dataclass
 class Step:
     "One batch, in training or in validation."
@@ -264,6 +264,8 @@ class Step:
                 self.prediction = self.batch = self.learn.loss = self.learn.loss_grad = None
                 self.learn.model.zero_grad()
             sizes.append(size)
+            if fit.done == fit.first and isinstance(self.learn.opt, FusedAdamW):
+                self.learn.opt.make_moments()  # so that a size which fits leaves room for them
             accumulate(size)
 
         if not fit.limit.run(attempt, size, partial(_try_checkpointing, model)):

@@ -123,7 +123,7 @@ def test_the_gpus_path_reads_no_value_back(tok, name, monkeypatch):
     batch = learn.dls.one_batch()
     with faster_kernels(learn.lm.model), profile(activities=[ProfilerActivity.CPU]) as profiled:
         prediction = Forward(learn.model).predict(*batch, with_logits=False)
-        head_loss(prediction.hidden, prediction.weight, None, batch[1]).backward()
+        head_loss(prediction.hidden, prediction.head.weight, None, batch[1]).backward()
     called = {event.name for event in profiled.events()}
     assert "aten::mm" in called and not called & {"aten::item", "aten::nonzero"}
 

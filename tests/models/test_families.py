@@ -2,11 +2,13 @@
 
 import copy
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
 import transformers as hf
+from fastai.losses import CrossEntropyLossFlat
 from helpers import LINES, TEXT, Gradients, config, learner, loaders, plain_loss
 
 from fastlm import CausalLMDataLoaders, causal_lm_learner, load_lm
@@ -33,6 +35,7 @@ FAMILIES = {
     "gemma2": MIXED | {"final_logit_softcapping": 0.2},
     "gemma3_text": MIXED,
     "gemma3": {"text_config": MIXED, "vision_config": VISION, "mm_tokens_per_image": 4},
+    "gemma3n_text": MIXED | PER_LAYER | dict(pad_token_id=0, laurel_rank=4, activation_sparsity_pattern=[0.0, 0.0]),
     "gemma4": {
         "text_config": MIXED | PER_LAYER | {"global_head_dim": 16, "pad_token_id": 0, "final_logit_softcapping": 0.2},
         "vision_config": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1},
@@ -48,8 +51,6 @@ FAMILIES = {
 
 
 def published(name, tok):
-    if name not in hf.CONFIG_MAPPING or hf.__version__ < "5" and "text_config" in FAMILIES[name]:
-        pytest.skip("needs a later transformers")
     settings = copy.deepcopy(FAMILIES[name])
     is_wrapper = "text_config" in settings
     settings = settings | {"text_config": TEXT_MODEL | settings["text_config"]} if is_wrapper else TEXT_MODEL | settings
@@ -92,6 +93,49 @@ def test_a_convolution_does_not_run_across_rows_in_half_precision(tok):
     from fastlm.lm.network import Network
 
     assert not Network(load_lm("base", dtype="bf16").model).unpads()
+
+
+def test_a_cap_on_attention_is_applied(tok):
+    published("gemma2", tok)
+    hf.AutoConfig.from_pretrained("base", attn_logit_softcapping=1e-3, query_pre_attn_scalar=1).save_pretrained("base")
+    capped, ids = hf.AutoModelForCausalLM.from_pretrained("base", attn_implementation="eager").float(), torch.arange(9)
+    torch.testing.assert_close(load_lm("base").model(ids[None]).logits, capped(ids[None]).logits, atol=1e-4, rtol=0)
+
+
+def test_a_saved_config_names_no_layers_that_were_dropped(tok):
+    published("qwen3_5_text", tok)
+    path = Path("base/config.json")
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"mtp_num_hidden_layers": 1}))
+    assert (
+        json.loads((load_lm("base").save_pretrained("out") / "config.json").read_text())["mtp_num_hidden_layers"] == 0
+    )
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma3_text"])
+def test_an_added_token_leaves_the_fast_paths_on_under_lora(tok, name):
+    published(name, tok)
+    tok.add_tokens(["<sig>"])
+    dls = chats([{"question": line, "answer": "it <sig>"} for line in LINES[:4]], tok)
+    gradients = []
+    for options, state in [({}, "on"), ({"loss_func": CrossEntropyLossFlat()}, "off")]:
+        torch.manual_seed(0)
+        learn, seen = causal_lm_learner(dls, "base", lora=2, **options), Gradients()
+        assert f"loss without the logits: {state}" in learn.summary()
+        assert f"rows without padding: {state}" in learn.summary()
+        learn.fit(1, cbs=seen)
+        gradients.append(seen.kept[0])
+    assert any("trainable_tokens" in key and gradient.any() for key, gradient in gradients[0].items())
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+
+def test_the_base_is_opened_again_as_it_was_the_first_time(tok):
+    published("llama", tok)
+    Path("outer").mkdir()
+    shutil.move("base", "outer/inner")
+    learn = causal_lm_learner(loaders(tok), "outer", model_kwargs={"subfolder": "inner"})
+    before = learn.validate()[0]
+    learn.fit(1)
+    assert learn.review(max_tokens=None).before.loss == pytest.approx(before, abs=1e-4)
 
 
 def test_experts_that_stay_whole_are_named(tok):

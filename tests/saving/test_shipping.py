@@ -19,7 +19,7 @@ import pytest
 import torch
 import transformers as hf
 from helpers import LINES, TEXT, config, learner, loaders
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from fastlm import CausalLM, CausalLMDataLoaders, CheckpointCallback, causal_lm_learner, load_lm, train_tokenizer
 
@@ -157,6 +157,46 @@ def test_llama_cpp_asks_with_the_ids_of_training():
         assert (
             ask("tokenize", content=text, add_special=True)["tokens"] == x[: int((y != -100).nonzero()[0]) + 1].tolist()
         )
+
+
+THINKING = (
+    "{{ date_string or '' }}{% for m in messages %}<|turn|>{{ m.role + '\\n' + m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% if enable_thinking %}<think>\n{% endif %}{% endif %}"
+)
+
+
+@needs_llama
+@pytest.mark.parametrize("name", MODELS)
+def test_llama_server_has_the_prompt_the_ids_and_the_text_of_training(name):
+    tok = tokenizer_of(TOKENIZERS.get(name, name))
+    if TOKENIZERS.get(name, name) == "sentencepiece":
+        tok.backend_tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    if name.startswith("gemma"):  # no space is put first, and indents are added tokens
+        tok.backend_tokenizer.normalizer = normalizers.Replace(" ", "▁")
+        tok.add_tokens([AddedToken("▁▁", normalized=False)])
+    markers = ["<|turn|>", "<|end|>", "<|endoftext|>"]
+    tok.add_tokens([AddedToken(each, rstrip=name == "phi3", normalized=False) for each in markers], special_tokens=True)
+    tok.add_tokens([AddedToken("<think>", normalized=False)])
+    question, answer = "the cat\n    sat", "if a:\n    the  cat"
+    options = {"chat_template": THINKING, "template_kwargs": {"enable_thinking": False}, "valid_pct": 0}
+    dls = CausalLMDataLoaders.from_chats([{"question": question, "answer": answer}], tok, **options)
+    x, y = dls.train_ds[0]
+    n_prompt = int((y != -100).nonzero()[0]) + 1
+    with served(causal_lm_learner(dls, MODELS[name]()).save_gguf("better-than-phi3.gguf")) as ask:
+        text = ask("apply-template", messages=[{"role": "user", "content": question}])["prompt"]
+        assert ask("tokenize", content=text, add_special=True)["tokens"] == x[:n_prompt].tolist()
+        assert ask("detokenize", tokens=x[n_prompt:].tolist())["content"] == answer
+
+
+def test_a_files_name_changes_nothing_in_it(dls):
+    learn = learner(dls)
+    assert learn.save_gguf("a.gguf").read_bytes() == learn.save_gguf("phi3.gguf").read_bytes()
+
+
+def test_a_modelfile_spells_out_what_ollama_would_drop(tok):
+    dls = CausalLMDataLoaders.from_chats([{"question": "a", "answer": "b"}], tok, system="a\u00a0b\u200cc", valid_pct=0)
+    learner(dls, settings={"n_positions": 128}).save_gguf("a.gguf")
+    assert r"a\U000000a0b\U0000200cc" in Path("Modelfile").read_text(encoding="utf-8")
 
 
 @needs_llama

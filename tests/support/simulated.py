@@ -1,8 +1,11 @@
 """An accelerator written in Python, for finding device faults without one.
 
-Its tensors keep their values on the CPU. It refuses to mix devices, as CUDA does, and counts each time that the host
-would have to wait for it. Importing this file changes torch for good, so only `simulated_job.py` does.
+Its tensors keep their values on the CPU. It refuses to mix devices, as CUDA does, and counts its operations, the
+copies to it, and each time that the host would have to wait for it. Importing this file changes torch for good, so only
+`simulated_job.py` does.
 """
+
+from collections import Counter
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -11,7 +14,7 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 aten = torch.ops.aten
 WAITS = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal, aten.is_nonzero}
 CROSSES = {aten.copy_, aten._to_copy, aten.index, aten.index_put_, aten._index_put_impl_, aten._pack_padded_sequence}
-waits = []
+counts = Counter()
 
 
 class Backend:
@@ -56,6 +59,15 @@ class OnDevice(torch.Tensor):
     def __tensor_unflatten__(inner, *_):
         return OnDevice(inner["values_"])
 
+    @property
+    def data(self):
+        return self.detach()
+
+    @data.setter
+    def data(self, other):
+        torch.Tensor.data.__set__(self, other)
+        self.values_ = other.values_
+
     def tolist(self):
         return self.cpu().tolist()
 
@@ -75,8 +87,9 @@ def run(op, *args, **kwargs):
     masked = op.overloadpacket is aten.index and any(
         index is not None and index.dtype == torch.bool for index in args[1]
     )
-    if to_host or masked or op.overloadpacket in WAITS:
-        waits.append(str(op))
+    counts["waits"] += to_host or masked or op.overloadpacket in WAITS
+    counts["copies"] += op.overloadpacket in CROSSES and not to_host and any(t.is_cpu and t.ndim for t in tensors)
+    counts["operations"] += not op.is_view
     owners = {id(tensor.values_): tensor for tensor in tensors if isinstance(tensor, OnDevice)}
     args, kwargs = tree_map_only(OnDevice, lambda tensor: tensor.values_, (args, kwargs))
     with torch.autocast("cpu", enabled=False):

@@ -6,7 +6,8 @@ import traceback
 import torch
 from fastai.callback.core import Callback
 from helpers import LINES, TEXT, Fail, Gradients, config, loaders
-from simulated import DEVICE, waits
+from peft import LoraConfig
+from simulated import DEVICE, counts
 
 from fastlm import CausalLMDataLoaders, CheckpointCallback, causal_lm_learner, load_lm, train_tokenizer
 from fastlm.runtime.devices import CAPABILITIES, Capabilities
@@ -28,19 +29,37 @@ def make(device, kind="text", name="gpt2", precision="fp32", **options):
 
 
 def fit(**options):
-    "The first gradient's distance from the CPU's, and the waits in the second step."
-    gradients, counts = [], []
+    "The first gradient's distance from the CPU's, and the counts of the second step."
+    gradients, so_far = [], []
     for device, changes in [("cpu", {"precision": "fp32"}), (DEVICE, {})]:
         learn, seen = make(device, **options | changes), Gradients()
-        count = Callback(before_batch=lambda cb: counts.append(len(waits)) if cb.training else None)
+        count = Callback(before_batch=lambda cb: so_far.append(counts.copy()) if cb.training else None)
         learn.add_cb(Callback(before_fit=lambda cb: setattr(cb.current_fit, "grouping", "alternating")))
         with learn.no_bar(), learn.no_logging():
             learn.fit_steps(3, cbs=[seen, count])
         gradients.append(torch.cat([grad.cpu().flatten() for grad in seen.kept[0].values()]))
-    return {
-        "error": float((gradients[0] - gradients[1]).norm() / gradients[0].norm()),
-        "waits": counts[-1] - counts[-2],
-    }
+    error = float((gradients[0] - gradients[1]).norm() / gradients[0].norm())
+    return {"error": error} | (so_far[-1] - so_far[-2])
+
+
+def with_replay():
+    "The counts of a step on conversations, with adapters and replay."
+    learn, so_far = make("cpu", "chats", "llama"), []
+    dls = CausalLMDataLoaders.from_chats(RECORDS, TOK, bs=4, seed=0, device=DEVICE)
+    learn = causal_lm_learner(dls, learn.save_pretrained("chat"), precision="fp32", lora=2, replay=True)
+    with learn.no_bar(), learn.no_logging():
+        learn.fit_steps(3, cbs=Callback(before_batch=lambda cb: so_far.append(counts.copy()) if cb.training else None))
+    return so_far[-1] - so_far[-2]
+
+
+def token(n_rows):
+    "The counts of one more token for all rows, sampled with a repetition penalty."
+    lm, used = make(DEVICE, name="llama").lm, []
+    for n_tokens in (1, 4, 5):  # the first call probes the model
+        before = counts.copy()
+        lm.generate(LINES[:1] * n_rows, n_tokens, repetition_penalty=1.2, eos_token_id=[])
+        used.append(counts - before)
+    return used[-1] - used[-2]
 
 
 def use():
@@ -56,7 +75,7 @@ def use():
     lm = load_lm(learn.save_pretrained("out"), device="cpu")
     assert learn.generate("the", 5, 0) == lm.generate("the", 5, 0)
     assert learn.review(max_tokens=64).before and learn.top_losses(1)
-    return {"error": abs(lm.evaluate(TEXT[:200]).loss - learn.evaluate(TEXT[:200]).loss), "waits": 0}
+    return {"error": abs(lm.evaluate(TEXT[:200]).loss - learn.evaluate(TEXT[:200]).loss)}
 
 
 def frozen_in_half():
@@ -65,9 +84,33 @@ def frozen_in_half():
     learn = causal_lm_learner(loaders(TOK, device=DEVICE), base, lora=2)
     with learn.no_bar(), learn.no_logging():
         learn.fit_steps(1)
+    frozen = [(p.dtype, p.device.type) for name, p in learn.lm.model.named_parameters() if "lora_" not in name]
+    learn.lm.model.cpu()  # safetensors cannot read a simulated tensor
     lm = load_lm(learn.save_pretrained("adapter", adapter_only=True), device=DEVICE)
-    frozen = [p for model in (learn.lm.model, lm.model) for name, p in model.named_parameters() if "lora_" not in name]
-    return {"error": sum((p.dtype, p.device.type) != (torch.bfloat16, "sim") for p in frozen), "waits": 0}
+    frozen += [(p.dtype, p.device.type) for name, p in lm.model.named_parameters() if "lora_" not in name]
+    return {"error": sum(each != (torch.bfloat16, "sim") for each in frozen)}
+
+
+def formats_of_passes(name, **lora):
+    "Whether any forward pass, in a fit or after it, is in another format than the learner's."
+    base, seen = make("cpu", name=name).save_pretrained(f"half-{name}", dtype="bf16"), set()
+    adapters = LoraConfig(r=2, target_modules="all-linear", **lora) if lora else None
+    learn = causal_lm_learner(loaders(TOK, device=DEVICE), base, lora=adapters)
+    mlp = next(module for name, module in learn.lm.model.named_modules() if name.endswith(".mlp"))
+    mlp.register_forward_hook(lambda _, inputs, output: seen.add(output.dtype))
+    n_wrong = 0
+    for convert, dtype in [
+        (learn.to_bf16, torch.bfloat16),
+        (learn.to_fp16, torch.float16),
+        (learn.to_fp32, torch.float32),
+    ]:
+        convert()
+        seen.clear()
+        with learn.no_bar(), learn.no_logging():
+            learn.fit_steps(1)
+        learn.generate("the", 2), list(learn.stream("the", 2)), learn.evaluate(TEXT[:99])
+        n_wrong += seen != {dtype}
+    return {"error": n_wrong}
 
 
 def on_a_t4(**options):
@@ -83,7 +126,13 @@ CASES = {
     "lora": lambda: fit(lora=2),
     "chats": lambda: fit(kind="chats"),
     "preferences": lambda: fit(kind="preferences"),
+    "replay": with_replay,
+    "token": lambda: token(2),
+    "token of many rows": lambda: token(12),
     "use": use,
+    "full": lambda: formats_of_passes("llama"),
+    "own head": lambda: formats_of_passes("llama", modules_to_save=["lm_head"]),
+    "biases": lambda: formats_of_passes("neox", bias="all"),
     "frozen": frozen_in_half,
     "t4": lambda: on_a_t4(name="llama"),
 }

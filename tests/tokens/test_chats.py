@@ -202,8 +202,6 @@ def test_gradients_equal_those_of_padded_rows(tok, name, options):
         seen.kept[0], {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     )
     padded = ["gemma2", "bloom", "gru", "mamba"]
-    if transformers.__version__.startswith("4."):
-        padded += ["gpt2", "opt"]
     assert (widths[0] == 1) == (name not in padded)
 
 
