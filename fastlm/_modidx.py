@@ -815,6 +815,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                'fastlm/lm/network.py'),
                                    'fastlm.lm.network.Prediction.token_scores': ( 'lm/network.html#prediction.token_scores',
                                                                                   'fastlm/lm/network.py'),
+                                   'fastlm.lm.network._has_trained_rows': ('lm/network.html#_has_trained_rows', 'fastlm/lm/network.py'),
                                    'fastlm.lm.network._planted_logits': ('lm/network.html#_planted_logits', 'fastlm/lm/network.py'),
                                    'fastlm.lm.network.has_extra_loss': ('lm/network.html#has_extra_loss', 'fastlm/lm/network.py'),
                                    'fastlm.lm.network.head_form': ('lm/network.html#head_form', 'fastlm/lm/network.py')},

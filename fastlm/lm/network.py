@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['head_form', 'has_extra_loss', 'Network', 'Positions', 'Prediction', 'Forward']
 
-# %% ../../nbs/lm/01_network.ipynb #47d50ecd
+# %% ../../nbs/lm/01_network.ipynb #c50b77df
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,13 +23,17 @@ from ..runtime.basics import Options
 from ..runtime.devices import to_device
 from ..runtime.distributed import T
 
-# %% ../../nbs/lm/01_network.ipynb #ea8bd680
+# %% ../../nbs/lm/01_network.ipynb #113fb60e
+def _has_trained_rows(head: nn.Module) -> bool:
+    "Return whether peft wraps `head` to train the rows of added tokens. The wrapper's `weight` has them in it."
+    return hasattr(head, "token_adapter")
+
+
 def _planted_logits(model: Model) -> tuple[Tensor, Tensor] | None:
     "Numbers that were put in place of the head's output, and the logits that came of them."
     base = unwrap_peft(model)
     head, seen = base.get_output_embeddings(), list[Tensor]()
-    # peft wraps a head whose added tokens train, and the wrapper's `weight` has their rows in it.
-    is_linear = type(head.original_module if hasattr(head, "token_adapter") else head) is nn.Linear
+    is_linear = type(head.original_module if _has_trained_rows(head) else head) is nn.Linear
     if not is_linear or head.weight.is_meta or base.base_model is base:
         return None
 
@@ -66,7 +71,7 @@ def has_extra_loss(model: Model) -> bool:
         out = model(input_ids=ids, labels=torch.full_like(ids, IGNORE), num_items_in_batch=1, use_cache=False)
     return getattr(out, "aux_loss", None) is not None or bool(out.loss is not None and out.loss > 0)
 
-# %% ../../nbs/lm/01_network.ipynb #f717b788
+# %% ../../nbs/lm/01_network.ipynb #87423148
 class Network(nn.Module):
     "A Hugging Face causal model that maps ids to a plain tensor of logits."
 
@@ -111,7 +116,10 @@ class Network(nn.Module):
         return self.plain_head or self.head_form is not None
 
     def fused_head(self) -> Head:
-        return Head(self.head.weight, self.head.bias, *self.head_form or ())
+        head: Any = self.head
+        plain = head.original_module if _has_trained_rows(head) else head
+        is_off = plain is not head and head.token_adapter.disable_adapters
+        return Head(plain.weight if is_off else head.weight, plain.bias, *self.head_form or ())
 
     def unpads(self) -> bool:
         "Return whether rows may be run without their padding."

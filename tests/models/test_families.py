@@ -35,7 +35,7 @@ FAMILIES = {
     "gemma2": MIXED | {"final_logit_softcapping": 0.2},
     "gemma3_text": MIXED,
     "gemma3": {"text_config": MIXED, "vision_config": VISION, "mm_tokens_per_image": 4},
-    "gemma3n_text": MIXED | PER_LAYER | dict(pad_token_id=0, laurel_rank=4, activation_sparsity_pattern=[0.0, 0.0]),
+    "gemma3n_text": MIXED | PER_LAYER | dict(laurel_rank=4, activation_sparsity_pattern=[0.0, 0.0]),
     "gemma4": {
         "text_config": MIXED | PER_LAYER | {"global_head_dim": 16, "pad_token_id": 0, "final_logit_softcapping": 0.2},
         "vision_config": {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1},
@@ -126,6 +126,17 @@ def test_an_added_token_leaves_the_fast_paths_on_under_lora(tok, name):
         gradients.append(seen.kept[0])
     assert any("trainable_tokens" in key and gradient.any() for key, gradient in gradients[0].items())
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+
+def test_the_frozen_start_has_the_first_rows_of_added_tokens(tok):
+    published("llama", tok)
+    tok.add_tokens(["<sig>"])
+    learn = causal_lm_learner(chats([{"question": "a", "answer": "<sig>"}] * 2, tok), "base", lora=2)
+    before = learn.evaluate(["a <sig>"]).loss
+    learn.fit_steps(4, 0.1)
+    with learn._start.of(learn.lm) as start:
+        assert start.evaluate(["a <sig>"]).loss == pytest.approx(before, abs=1e-5)
+    assert learn.evaluate(["a <sig>"]).loss < before - 0.1
 
 
 def test_the_base_is_opened_again_as_it_was_the_first_time(tok):

@@ -103,6 +103,7 @@ def test_a_card_that_torch_cannot_use_is_named_once(tmp_path):
     assert done.stderr.count("has an NVIDIA GPU") == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*were cut")
 def test_results_print_to_a_pipe_on_windows(tok, monkeypatch):
     learn = learner(CausalLMDataLoaders.from_chats([{"question": f"日本 {i}", "answer": "語"} for i in range(9)], tok))
     results = [learn.review(max_tokens=64), learn.grade(), learn.score("日本"), learn.top_losses(1)]
