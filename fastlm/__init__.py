@@ -31,7 +31,7 @@ _HOMES = {
     "ParentSplitter": "text.splits",
     "Report": "data.report",
     "Review": "review.page",
-    "SampleCallback": "train.samples",
+    "SampleCallback": "train.recorder",
     "Score": "lm.token_scores",
     "cache_size": "tokens.cache",
     "causal_lm_learner": "train.factory",
@@ -54,7 +54,7 @@ _EXPORTED = _HOMES | {
     "Provenance": "saving.card",
     "Sampler": "kernels.loss",
     "Source": "models.loading",
-    "dropout": "kernels.dropout",
+    "dropout": "kernels.attention",
 }
 
 if _TYPE_CHECKING:
@@ -88,7 +88,7 @@ if _TYPE_CHECKING:
     from .train.factory import causal_lm_learner as causal_lm_learner
     from .train.learner import CausalLMLearner as CausalLMLearner
     from .train.metrics import Graded as Graded
-    from .train.samples import SampleCallback as SampleCallback
+    from .train.recorder import SampleCallback as SampleCallback
 
 
 def _load(module: str) -> _Any:

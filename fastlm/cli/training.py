@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['History', 'saved_curves', 'train']
 
-# %% ../../nbs/cli/02_training.ipynb #d8b19e01
+# %% ../../nbs/cli/02_training.ipynb #80b410d9
 import os
 import signal
 import sys
@@ -50,7 +50,7 @@ from ..train.checkpoint import CheckpointCallback
 from ..train.factory import causal_lm_learner
 from ..train.learner import CausalLMLearner
 from ..train.metrics import Graded, validation_line
-from ..train.samples import SampleCallback
+from ..train.recorder import SampleCallback
 
 # %% ../../nbs/cli/02_training.ipynb #90e56b03
 class History(Callback):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KVCache', 'cache_limit', 'Decoder']
 
-# %% ../../nbs/lm/06_decoder.ipynb #a7b4d358
+# %% ../../nbs/lm/06_decoder.ipynb #3e12ab92
 import copy
 import inspect
 import os
@@ -27,8 +27,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from ..kernels.matmul import onednn_matmuls
-from ..kernels.switching import faster_kernels, reusing_freed_memory
+from ..kernels.switching import faster_kernels, onednn_matmuls, reusing_freed_memory
 from .generation import Completion, Decoding, Generator, QuickTopP, constrained
 from ..models.loading import context_length, eval_mode, input_device, quiet_transformers, unwrap_peft
 from ..models.vocabulary import Model, n_rows

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['QuickTopP', 'Decoding', 'Constraint', 'Completion', 'constrained', 'check_finite', 'Generator', 'stream_pieces']
 
-# %% ../../nbs/lm/05_generation.ipynb #04a58857
+# %% ../../nbs/lm/05_generation.ipynb #42ea5d83
 import math
 import queue
 import sys
@@ -29,7 +29,7 @@ from transformers import (
 )
 from transformers.modeling_outputs import CausalLMOutput
 
-from ..kernels.matmul import onednn_matmuls
+from ..kernels.switching import onednn_matmuls
 from ..models.loading import context_length, eval_mode, input_device, own_autocast, unwrap_peft
 from ..models.vocabulary import Model, n_rows, stop_ids
 from ..runtime.basics import Options, temporary_attrs

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Scorer', 'Row', 'rows_at', 'padded', 'RowScores', 'score_rows']
 
-# %% ../../nbs/lm/02_scoring.ipynb #258dfc06
+# %% ../../nbs/lm/02_scoring.ipynb #aad3231f
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -18,8 +18,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..data.layouts import IGNORE, Batch, Layout
 from ..kernels.loss import TokenScores
-from ..kernels.matmul import onednn_matmuls
-from ..kernels.switching import faster_kernels, reusing_freed_memory
+from ..kernels.switching import faster_kernels, onednn_matmuls, reusing_freed_memory
 from .network import Forward, Network
 from ..models.loading import eval_mode
 from ..runtime.devices import BatchLimit, capabilities

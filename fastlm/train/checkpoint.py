@@ -6,7 +6,7 @@
 __all__ = ['stateful_callbacks', 'fit_identity', 'trackers_of', 'generator_states', 'fit_record', 'run_state', 'check_same_run',
            'restore', 'CheckpointCallback']
 
-# %% ../../nbs/train/17_checkpoint.ipynb #3f8db8b3
+# %% ../../nbs/train/17_checkpoint.ipynb #206f4eed
 import random
 import zlib
 from pathlib import Path
@@ -45,9 +45,9 @@ from ..saving.checkpoints import CheckpointFolder, checkpoint_files, describe_mo
 from ..saving.states import STATE_FORMAT, to_builtins
 from ..tokens.packs import REVISION
 from .best_weights import BestWeights
-from .defaults import default_settings
 from .fine_tune import AveragedWeights, Pace, StopWhenStalled
 from .metrics import is_finding_lr
+from .optimizer import default_settings
 from .recorder import note_training
 from fastlm.train.save_load import (
     differences,

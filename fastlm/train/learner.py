@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['P', 'R', 'Cbs', 'split_layers', 'default_objective', 'needs_logits', 'CausalLMLearner']
 
-# %% ../../nbs/train/15_learner.ipynb #fe02c0af
+# %% ../../nbs/train/15_learner.ipynb #c49e574a
 import copy
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -60,14 +60,13 @@ from ..saving.task import Task
 from ..text.splits import TextSource
 from ..tokens.tokenizers import Tokenizer, same_vocabulary
 from .best_weights import BestWeights
-from .defaults import default_settings
 from .export import EXPORT_FORMAT, describe_learner, empty_loaders, export_learner
 from .fastai_callbacks import Callbacks, adapt_callback
 from .fine_tune import fine_tune_by_itself, judged
 from .inspection import base_of, batches_to_gather, show_group, subject_of, summary_of, worst_passages
 from .loop import Steps, check_processes_agree, run_batches, run_fit, validate_on
 from .metrics import Graded, TokenMetric, Validation, grader_of, token_metrics
-from .optimizer import FusedAdamW, Rates
+from .optimizer import FusedAdamW, Rates, default_settings
 from .precision import Precision, gains_from_bf16
 from .recorder import CardRecord
 from .save_load import File, load_into, save_learner
