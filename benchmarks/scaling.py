@@ -16,7 +16,7 @@ def steps(data: str, model: str, bs: int = 4, n: int = 4, **options: Any) -> dic
     return {"tokens/s": rate(ticks, bs * 256 * int(os.environ.get("WORLD_SIZE", 1)))}
 
 
-def sampled(data: str, domain: str, sampled_softmax: bool) -> dict[str, float]:
+def sampled(data: str, domain: str, sampled_softmax: bool, n_steps: int) -> dict[str, float]:
     from fastai.torch_core import set_seed
 
     from benchmarks.contenders import fastai_ticks, rate
@@ -30,12 +30,12 @@ def sampled(data: str, domain: str, sampled_softmax: bool) -> dict[str, float]:
         if domain == "Shakespeare"
         else (sorted((novels / "train").iterdir()), [text[:3000] for text in openings(str(novels))])
     )
-    dls, ticks = CausalLMDataLoaders.from_texts(train, "distilgpt2", valid, bs=4, seq_len=256, seed=0), []
-    learn = causal_lm_learner(dls, drop_mult=0, sampled_softmax=sampled_softmax)
-    learn.fit_steps(50, 3e-4, cbs=fastai_ticks(ticks))
+    dls, ticks = CausalLMDataLoaders.from_texts(train, "distilgpt2", valid, bs=4, seq_len=128, seed=0), []
+    learn = causal_lm_learner(dls, sampled_softmax=sampled_softmax)
+    learn.fit_steps(n_steps, cbs=fastai_ticks(ticks))
     outside = Path(data, "wikitext-2-test.txt").read_text(encoding="utf-8")[:16_000]
     return {
-        "tokens/s": rate(ticks, 1024),
+        "tokens/s": rate(ticks, 512),
         "loss inside": learn.final_record[1],
         "loss on WikiText": learn.lm.evaluate(outside, 256).loss,
     }

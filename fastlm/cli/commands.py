@@ -6,7 +6,7 @@
 __all__ = ['COMMANDS', 'demo_texts', 'run_demo', 'evaluate', 'review', 'grade', 'report', 'generate', 'chat', 'export', 'answer',
            'demo']
 
-# %% ../../nbs/cli/04_commands.ipynb #584faad8
+# %% ../../nbs/cli/04_commands.ipynb #45bba0a2
 import json
 import sys
 from argparse import Namespace
@@ -32,13 +32,14 @@ from fastlm.cli.arguments import (
 )
 from .training import saved_curves, train
 from ..data.dataloaders import CausalLMDataLoaders
+from ..data.views import shortened
 from ..grades.graders import GRADERS
 from ..lm.causal_lm import CausalLM, load_lm
 from ..models.loading import context_length, source_of
 from ..models.lora import has_adapters
 from ..review.reviewing import Subject, named_base, review_of
 from ..runtime.basics import Fields, Options, keyword_fields
-from ..runtime.messages import InputError, notice, option, say, show_output
+from ..runtime.messages import InputError, notice, option, say
 from ..saving.task import Task
 from ..text.conversations import Columns
 from ..text.decoding import ReadOptions
@@ -66,7 +67,7 @@ def demo_texts() -> tuple[list[str], list[str]]:
     valid = [text for text in documents if len(text) < 3000][::7]
     return [text for text in documents if text not in valid], valid
 
-# %% ../../nbs/cli/04_commands.ipynb #eeb0cab4
+# %% ../../nbs/cli/04_commands.ipynb #ec0d9056
 def run_demo(model: str = "distilgpt2", steps: int | None = None) -> None:
     set_seed(0)
     train, valid = demo_texts()
@@ -78,10 +79,13 @@ def run_demo(model: str = "distilgpt2", steps: int | None = None) -> None:
         learn.fine_tune(minutes=2)
     review = learn.review(prompts="When a function is called,")
     assert review.before and review.after
-    say(f"\nBefore fine-tuning: perplexity {review.before.perplexity:.1f}")
-    say(f"After fine-tuning: perplexity {review.after.perplexity:.1f}\n")
-    show_output(review)
-    say(f"\nOn your own text: fastlm train FOLDER --model {model} --out my-model")
+    (sample,) = review.samples
+    say(f"\n{review.verdict}\n")
+    say(f"Before fine-tuning: perplexity {review.before.perplexity:.1f}")
+    say(f"  {sample.prompt}{shortened(sample.before or '', 160)}".replace("\n", " "))
+    say(f"After fine-tuning: perplexity {review.after.perplexity:.1f}")
+    say(f"  {sample.prompt}{shortened(sample.after, 160)}".replace("\n", " "))
+    say(f"\nNext, on your own text: fastlm train FOLDER --model {model} --out my-model")
 
 # %% ../../nbs/cli/04_commands.ipynb #3135a650
 def _result(result: Fields, as_json: bool) -> None:

@@ -68,7 +68,7 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         super().error(printable(message))  # it quotes what was typed
 
-# %% ../../nbs/cli/05_main.ipynb #edcc9280
+# %% ../../nbs/cli/05_main.ipynb #53220e3a
 def _json_object(text: str) -> dict[str, object]:
     with suppress(ValueError):
         if isinstance(value := json.loads(text), dict):
@@ -79,16 +79,20 @@ def _json_object(text: str) -> dict[str, object]:
 def _add_records(parser: argparse.ArgumentParser, what: str) -> None:
     "Add the flags that say how a file of records is read."
     parser.add_argument("data", metavar="DATA", type=_existing, help=what)
-    add = parser.add_argument_group("files").add_argument
+    add = parser.add_argument
+    add("--user-col", action=_OneOrMore, metavar="NAME", help="the column that holds the question; may be repeated")
+    add("--assistant-col", metavar="NAME", help="the column that holds the answer")
+    add(
+        "--text-col",
+        type=lambda text: int(text) if text.isdecimal() else text,
+        metavar="NAME",
+        help="the column or key that holds plain text",
+    )
+    add = parser.add_argument_group("reading files").add_argument
     add(
         "--encoding",
         type=lambda text: text.split(","),
         help="of files with no BOM (default utf-8); of a list with commas, the first that fits",
-    )
-    add(
-        "--text-col",
-        type=lambda text: int(text) if text.isdecimal() else text,
-        help="the column or key that holds the text",
     )
     add("--delimiter", help="of CSV files")
     add("--no-header", dest="header", action="store_const", const=False, help="CSV files have no header")
@@ -96,15 +100,13 @@ def _add_records(parser: argparse.ArgumentParser, what: str) -> None:
     add("--bad-rows", choices=["error", "skip"], help="what to do with a broken row (default error)")
     add("--system", metavar="TEXT", help="the system turn of conversations that have none")
     add("--template-kwargs", type=_json_object, metavar="JSON", help="keywords for the chat template")
-    add("--user-col", action=_OneOrMore, metavar="NAME", help="the column that holds the question; may be repeated")
-    for role in ("assistant", "system"):
-        add(f"--{role}-col", metavar="NAME", help=f"the column that holds the {role}'s turn")
+    add("--system-col", metavar="NAME", help="the column that holds the system turn")
 
 
 def _add_data(parser: argparse.ArgumentParser, splits: bool) -> None:
     _add_records(parser, "a folder, an archive or a file")
-    add = parser.add_argument_group("data").add_argument
-    add("--seq-len", type=_count, help="tokens in a row")
+    parser.add_argument("--seq-len", type=_count, metavar="N", help="tokens in a row")
+    add = parser.add_argument_group("rows and splits").add_argument
     add("--by-line", action="store_const", const=True, help="each line is a document in a row of its own")
     add("--extension", dest="extensions", action="append", help="read files with this extension as text too")
     add("--cache-dir", help="where tokens are stored")
@@ -117,29 +119,35 @@ def _add_data(parser: argparse.ArgumentParser, splits: bool) -> None:
         choices=["text", "chats", "preferences", "prompts"],
         help="what DATA holds (default: by its first records)",
     )
-    add("--bs", type=_count, help="rows in a batch (default 8)")
+    parser.add_argument("--bs", type=_count, metavar="N", help="rows in a batch (default 8)")
     add("--train", dest="train_names", action="append", metavar="NAME", help="a training subfolder (default train)")
     add("--valid", dest="valid_names", action="append", metavar="NAME", help="a validation subfolder (default valid)")
     add("--valid-pct", type=float, help="the share that validates where there is no such folder (default 0.1)")
     add("--max-len", type=_count, help="leave out documents of more tokens")
     add("--seed", type=int, help="makes the run repeatable")
 
-# %% ../../nbs/cli/05_main.ipynb #700631f2
+# %% ../../nbs/cli/05_main.ipynb #3543f504
 _GRADER = "exact_match, same_number, token_f1, same_json, or file.py:function"
 
 
 def _add_train(parser: argparse.ArgumentParser) -> None:
-    _add_data(parser, splits=True)
-    parser.add_argument("--out", required=True, type=_path, metavar="DIR", help="where the model is saved")
-    parser.add_argument("--overwrite", action="store_true", help="replace a model in DIR")
-    group = parser.add_argument_group("model")
-    add = group.add_mutually_exclusive_group(required=True).add_argument
-    add("--model", help="a hub name or a folder")
+    add = parser.add_mutually_exclusive_group(required=True).add_argument
+    add("--model", metavar="NAME", help="the model to fine-tune: a hub name or a folder")
     add(
         "--new-model",
         choices=["tiny", "mini", "small", "medium", "gru"],
-        help="train a GPT-2 of this size, or a GRU, from scratch",
+        metavar="SIZE",
+        help="or train from scratch: a tiny, mini, small or medium GPT-2, or a gru",
     )
+    parser.add_argument("--out", required=True, type=_path, metavar="DIR", help="where the model is saved")
+    parser.add_argument("--overwrite", action="store_true", help="replace a model in DIR")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--minutes", type=float, metavar="N", help="end within this time (default: train for as long as it helps)")
+    add("--epochs", type=_count, metavar="N", help="or after so many passes over the data")
+    add("--steps", type=_count, metavar="N", help="or after so many optimizer steps")
+    parser.add_argument("--lora", type=_count, metavar="RANK", help="train LoRA adapters only, in less memory")
+    _add_data(parser, splits=True)
+    group = parser.add_argument_group("model and tokenizer")
     add = group.add_mutually_exclusive_group().add_argument
     add("--tokenizer", help="a hub name or a folder (default: the model's; a new BPE for a new model)")
     add(
@@ -150,17 +158,11 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("--vocab-size", type=_count, help="of a new tokenizer")
     add("--lowercase", action="store_true", help="a new tokenizer ignores letter case")
-    add("--lora", type=_count, metavar="RANK", help="train LoRA adapters only")
     add("--quantize", choices=["4bit"], help="with --lora: hold the frozen base in four bits")
     add("--shard", action="store_true", help="under torchrun: split the model over the processes")
     add("--dtype", choices=["fp32", "fp16", "bf16"], help="of the saved weights")
     add("--adapter-only", action="store_true", help="save the adapters without merging them")
-    group = parser.add_argument_group("training")
-    add = group.add_mutually_exclusive_group().add_argument
-    add("--minutes", type=float, help="end within this time (default: train for as long as it helps)")
-    add("--epochs", type=_count, help="passes over the data")
-    add("--steps", type=_count, help="optimizer steps")
-    add = group.add_argument
+    add = parser.add_argument_group("training").add_argument
     add("--valid-every", type=_count, metavar="STEPS", help="default: after each epoch, or at the end of --steps")
     add("--keep-best", action=argparse.BooleanOptionalAction, help="save the best weights (the default), or the last")
     add("--patience", type=_count, metavar="N", help="stop after N validations without a new best")
@@ -198,7 +200,7 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add("--sample", action="append", metavar="PROMPT", help="print a continuation during training")
     add("--sample-every", type=_count, metavar="STEPS", help="default 100")
 
-# %% ../../nbs/cli/05_main.ipynb #fc963b47
+# %% ../../nbs/cli/05_main.ipynb #5ff227ff
 _MODEL = "a hub name, a folder, a checkpoint or a GGUF file"
 
 
@@ -209,7 +211,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
 
 def _add_sampling(parser: argparse.ArgumentParser, max_new_tokens: int = 100, temperature: float = 0.8) -> None:
     _add_model(parser)
-    add = parser.add_argument
+    add = parser.add_argument_group("decoding").add_argument
     add("--max-new-tokens", type=int, help=f"default {max_new_tokens}")
     add("--temperature", type=float, help=f"0 is greedy (default {temperature})")
     add("--top-k", type=int)
@@ -279,30 +281,63 @@ def _add_export(parser: argparse.ArgumentParser) -> None:
     add("--dtype", default="q8_0", help="q8_0 (the default), q4_0, f16, f32, or a type of llama-quantize")
 
 
+# Each command's job, what it cannot do without, and examples.
+_COMMANDS = {
+    "train": (
+        "train a model on a folder or a file",
+        "DATA --model NAME --out DIR",
+        "corpus --model gpt2 --out my-gpt2",
+        "data.csv --user-col text --assistant-col label --model gpt2 --out labeller",
+    ),
+    "grade": ("say how many of a model's answers are right", "MODEL DATA", "labeller test.csv"),
+    "answer": (
+        "copy a table with the model's answers added",
+        "MODEL DATA --out FILE",
+        "labeller new.csv --out done.csv",
+    ),
+    "review": ("say whether a fine-tune was any good", "MODEL DATA", "my-gpt2 corpus --html review.html"),
+    "export": ("write a model for llama.cpp and Ollama", "MODEL --gguf FILE", "labeller --gguf labeller.gguf"),
+    "generate": ("continue a prompt", "MODEL", "my-gpt2 --prompt 'It was late when'"),
+    "chat": ("talk with a model, or answer what is piped in", "MODEL", "my-assistant"),
+    "evaluate": ("score a model on text", "MODEL DATA", "my-gpt2 corpus"),
+    "report": ("describe a corpus", "DATA", "corpus"),
+    "demo": ("fine-tune distilgpt2 on Python's own help text", "", ""),
+}
+
+
 def make_parser() -> argparse.ArgumentParser:
     # No abbreviations: one that works today would break when a flag is added.
     parser = _Parser("fastlm", description="Fine-tune Hugging Face causal language models.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"fastlm {fastlm.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True)
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, text: str) -> argparse.ArgumentParser:
-        return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+    def command(name: str) -> argparse.ArgumentParser:
+        job, needed, *examples = _COMMANDS[name]
+        return commands.add_parser(
+            name,
+            help=job,
+            usage=" ".join(["%(prog)s", *needed.split(), "[options]"]),
+            description=f"{job[0].upper()}{job[1:]}. For example:\n"
+            + "".join(f"\n  fastlm {name} {each}" for each in examples),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
 
-    _add_train(command("train", "train a model on a folder or a file"))
-    _add_generate(command("generate", "continue a prompt"))
-    _add_chat(command("chat", "talk with a model, or answer what is piped in"))
-    _add_answer(command("answer", "copy a table with the model's answers added"))
-    _add_grade(command("grade", "say how many of a model's answers are right"))
-    _add_review(command("review", "say whether a fine-tune was any good"))
-    _add_export(command("export", "write a model for llama.cpp and Ollama"))
-    evaluate, report = command("evaluate", "score a model on text"), command("report", "describe a corpus")
+    _add_train(command("train"))
+    _add_grade(command("grade"))
+    _add_answer(command("answer"))
+    _add_review(command("review"))
+    _add_export(command("export"))
+    _add_generate(command("generate"))
+    _add_chat(command("chat"))
+    evaluate, report = command("evaluate"), command("report")
     _add_model(evaluate)
     evaluate.add_argument("--stride", type=_count, help="tokens between the starts of windows")
     report.add_argument("--tokenizer", "--model", default="gpt2", help="a hub name or a folder (default gpt2)")
     for each in (evaluate, report):
         _add_data(each, splits=each is report)
         each.add_argument("--json", action="store_true", help="print JSON")
-    demo = command("demo", "fine-tune distilgpt2 on Python's own help text")
+    demo = command("demo")
     demo.add_argument("--model", help="default distilgpt2")
     demo.add_argument("--steps", type=_count, help="default: as many as help, within two minutes")
     return parser

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Comparison', 'Samples', 'Review']
 
-# %% ../../nbs/review/03_page.ipynb #ed6f12dc
+# %% ../../nbs/review/03_page.ipynb #779706fc
 import html
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
@@ -18,11 +18,11 @@ from ..lm.evaluation import Evaluation
 from ..lm.token_scores import Score, Scores
 from .evidence import Curves
 from ..runtime.basics import Fields, Options
-from ..runtime.messages import Printable, Table, as_html, printable
+from ..runtime.messages import Printable, Table, as_html, in_shell, printable
 from ..runtime.writing import atomic_write, set_aside_unless_ours, write_errors
 from ..saving.card import Figures
 
-# %% ../../nbs/review/03_page.ipynb #377444e7
+# %% ../../nbs/review/03_page.ipynb #080cf88d
 @dataclass
 class Comparison:
     "What both models make of one prompt."
@@ -50,20 +50,14 @@ def _samples_html(samples: Sequence[Comparison]) -> str:
     return "".join(map(card, samples))
 
 
-@dataclass(repr=False)
-class Samples(Printable):
+@dataclass
+class Samples:
     samples: Sequence[Comparison]
-
-    def __repr__(self) -> str:
-        columns = [
-            name for name in ("prompt", "before", "after", "reference") if any(vars(s)[name] for s in self.samples)
-        ]
-        return repr(Table(columns, [[shortened(vars(s)[name] or "", 300) for name in columns] for s in self.samples]))
 
     def _repr_html_(self) -> str:
         return _samples_html(self.samples)
 
-# %% ../../nbs/review/03_page.ipynb #13ee927e
+# %% ../../nbs/review/03_page.ipynb #7da003b3
 @dataclass(repr=False)
 class Review(Fields, Printable):
     "Whether a fine-tune was any good. `before` and what depends on it are None for a new model."
@@ -137,11 +131,26 @@ class Review(Fields, Printable):
             sections |= {"Improved most": Scores(self.improved), "Improved least": Scores(self.worsened)}
         return sections
 
+    def _glimpse(self) -> list[str]:
+        "Return a few lines of what the model wrote: its worst answers, or else its first sample."
+        if self.grades_after and (worst := self.grades_after.worst_answers(2)).rows:
+            names, rows = ("Prompt", "  Answer", "  Reference"), [row[1:] for row in worst.rows]
+        else:
+            names, rows = ("Prompt", "  Before", "  After"), [(s.prompt, s.before, s.after) for s in self.samples[:1]]
+        return [f"{name}: {shortened(str(text), 80)}" for row in rows for name, text in zip(names, row) if text]
+
     def __repr__(self) -> str:
-        sections = [f"{title}\n{content!r}" for title, content in self._sections().items()]
-        figures = f"{self._figures()!r}\n{self.scope}"
-        sections.insert(int("The worst answers" in self._sections()), figures)
-        return "\n\n".join([printable("\n".join(self.findings)), *sections])
+        "Return one screen, which ends with what to do next. The page has the rest."
+        findings = [text for text in self.findings if text != f"Next: {self.next_step}"]
+        page = "add --html review.html" if in_shell() else "call .save('review.html')"
+        closing = [f"Next: {self.next_step}"] if self.next_step else []
+        parts = [
+            findings,
+            [*repr(self._figures()).splitlines(), self.scope],
+            self._glimpse(),
+            [*closing, f"For all the samples and the loss curve, {page}"],
+        ]
+        return "\n\n".join("\n".join(printable(line, one_line=True) for line in part) for part in parts if part)
 
     def _repr_html_(self) -> str:
         sentences = [text for text in self.findings[1:] if text != f"Next: {self.next_step}"]

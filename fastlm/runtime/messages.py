@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['spelling', 'printable', 'Printable', 'say', 'FastlmWarning', 'notice', 'warn', 'InputError', 'first_few',
-           'as_keyword', 'option', 'check_counts', 'import_extra', 'is_windows_path', 'not_found', 'progress',
-           'as_html', 'html_table', 'Table', 'show_output']
+           'as_keyword', 'in_shell', 'option', 'check_counts', 'import_extra', 'is_windows_path', 'not_found',
+           'progress', 'as_html', 'html_table', 'Table', 'show_output']
 
 # %% ../../nbs/runtime/02_messages.ipynb #abe2e30d
 import html
@@ -101,12 +101,17 @@ def first_few(names: Sequence[object], most: int = 5) -> str:
     shown = ", ".join(printable(str(name), one_line=True) for name in names[:most])
     return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown or "nothing"
 
-# %% ../../nbs/runtime/02_messages.ipynb #238a5ae1
+# %% ../../nbs/runtime/02_messages.ipynb #e5dc11bf
 def as_keyword(name: str, value: object) -> str:
     return name if value is ... else f"{name}={value!r}"
 
 
 spelling = ContextVar[Callable[[str, object], str]]("spelling", default=as_keyword)
+
+
+def in_shell() -> bool:
+    "Return whether the user typed a command, and not Python."
+    return spelling.get() is not as_keyword
 
 
 def option(name: str, value: object = ...) -> str:

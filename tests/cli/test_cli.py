@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import shlex
 import shutil
 import signal
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from helpers import LINES, TEXT, learner, python, write
 
 import fastlm
-from fastlm.cli.main import main
+from fastlm.cli.main import main, make_parser
 from fastlm.runtime.messages import printable
 from fastlm.train.step import Step
 
@@ -198,3 +199,17 @@ def test_a_disk_with_no_room_is_found_before_the_first_step(cli, questions, monk
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     assert "MB free" in cli(f"{TRAIN_QA} {flags}")[2]
     assert not list(Path().glob("out*"))
+
+
+def test_help_opens_with_examples_that_parse_and_a_dozen_flags(capsys):
+    for command in ("train", "grade", "answer", "review", "export", "generate", "chat", "evaluate", "report", "demo"):
+        with pytest.raises(SystemExit):
+            make_parser().parse_args([command, "--help"])
+        usage, _, examples, *groups = capsys.readouterr().out.split("\n\n")
+        options = next(group for group in groups if group.startswith("options:"))
+        assert "\n" not in usage and options.count("\n  --") <= 13
+        for example in examples.splitlines():
+            words = shlex.split(example)[1:]
+            for name in {"corpus", "data.csv", "test.csv", "new.csv"} & {*words}:
+                Path(name).touch()
+            assert make_parser().parse_args(words).command == command

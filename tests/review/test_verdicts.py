@@ -2,6 +2,7 @@
 
 import random
 import re
+import textwrap
 
 import pytest
 import torch
@@ -67,6 +68,8 @@ def check(review, outcomes, never=()):
     assert review.outcome in outcomes.split(", "), said
     assert [claim for claim in never if re.search(claim, said)] == [], said
     assert said.count("Next:") <= 1
+    screen = [line for text in repr(review).splitlines() for line in textwrap.wrap(text, 120) or [""]]
+    assert len(screen) <= 32 and "review.html" in screen[-1]
     assert review.verdict == review.findings[0] == review.for_card()["verdict"]
 
 
