@@ -27,7 +27,7 @@ website:
       - section: Tutorials
         contents: tutorials/*.ipynb
       - section: Look-up
-        contents: [symptoms.md, formats.md, models.md, performance.md, contributing.md]
+        contents: [symptoms.md, formats.md, models.md, performance.md, changelog.md, contributing.md]
       - section: runtime
         contents: runtime/*.ipynb
       - section: text

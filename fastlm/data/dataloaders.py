@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FLAGS', 'splits_of', 'split_loaders', 'CausalLMDataLoaders', 'CausalLMBlock', 'ChatBlock']
 
-# %% ../../nbs/data/05_dataloaders.ipynb #6669adec
+# %% ../../nbs/data/05_dataloaders.ipynb #5cebbad9
 import os
 from collections import Counter
 from collections.abc import Iterable
@@ -16,7 +16,8 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 from fastai.data.block import TransformBlock
-from fastai.data.core import DataLoaders
+from fastai.data.core import DataLoaders, TfmdLists
+from fasttransform import Transform
 from typing_extensions import Self
 
 from .loader import Batching, ChatLoader, TokenLoader, make_loader
@@ -203,7 +204,18 @@ class CausalLMDataLoaders(DataLoaders):
         splits = "".join(f"\n  {name}: {loader!r}" for name, loader in zip(["train", "valid"], self.loaders))
         return f"CausalLMDataLoaders(bs={self.bs}, seq_len={self.seq_len}, {len(self.tokenizer):,} token ids){splits}"
 
-# %% ../../nbs/data/05_dataloaders.ipynb #890731b7
+# %% ../../nbs/data/05_dataloaders.ipynb #35851747
+class _SplitCheck(Transform):
+    "Names the cause where a splitter leaves nothing to train on, and fastai would raise a bare IndexError."
+
+    def setup(self, items: TfmdLists, train_setup: bool = False) -> None:
+        if len(items) and not len(items.train):
+            raise InputError(
+                "The splitter put nothing in training. For files such as train/a.txt use fastlm's ParentSplitter(): "
+                "GrandparentSplitter expects one more folder, as in train/label/a.txt."
+            )
+
+
 class CausalLMBlock(TransformBlock):
     "A block whose `Path` items are files to read and whose `str` items are texts."
 
@@ -216,10 +228,12 @@ class CausalLMBlock(TransformBlock):
         # They stay keywords, so that `dataloaders` can be given others.
         settings = {"dl_type": TokenLoader, "tokenizer": self.tokenizer, "device": best_device(), "bs": Batching.bs}
         super().__init__(
-            dl_type=TokenLoader, dls_kwargs=settings | keywords | spec.changes() | {"tokenizer_kwargs": None}
+            _SplitCheck(),
+            dl_type=TokenLoader,
+            dls_kwargs=settings | keywords | spec.changes() | {"tokenizer_kwargs": None},
         )
 
-# %% ../../nbs/data/05_dataloaders.ipynb #5e7566d7
+# %% ../../nbs/data/05_dataloaders.ipynb #142ec022
 class ChatBlock(TransformBlock):
     "A block of conversations, with the keywords of `from_chats`."
 
@@ -229,4 +243,4 @@ class ChatBlock(TransformBlock):
         self.tokenizer = store.tokenizer
         settings = {"dl_type": ChatLoader, "tokenizer": store, "device": best_device(), "bs": Batching.bs}
         batching = {name: value for name, value in keywords.items() if name in keyword_fields(Batching)}
-        super().__init__(dl_type=ChatLoader, dls_kwargs=settings | batching)
+        super().__init__(_SplitCheck(), dl_type=ChatLoader, dls_kwargs=settings | batching)

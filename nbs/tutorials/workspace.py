@@ -7,7 +7,10 @@ no fit has more than 30 steps, or two seconds.
 
 import json
 import os
+import shlex
 import shutil
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -53,8 +56,26 @@ def _made_up_intents(folder: Path) -> None:
         (folder / f"{split}.csv").write_text("\n".join(["text,category", *rows]))
 
 
+def _made_up_restaurants(folder: Path) -> None:
+    folder.mkdir()
+    rows = [{"text": f"Inn {n} is by the river.", "fields": {"name": f"Inn {n}"}} for n in range(24)]
+    for split, part in {"train": rows[:20], "test": rows[20:]}.items():
+        (folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, part)))
+
+
+def shell(command: str) -> None:
+    "Run a fastlm command, and print what a terminal would show."
+    words = shlex.split(command)[1:]
+    if QUICK:  # in this process, where fits are short
+        assert fastlm._load("cli.main").main(words) == 0
+        return
+    done = subprocess.run([sys.executable, "-m", "fastlm", *words], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    print(done.stdout.decode())
+    done.check_returncode()
+
+
 def enter() -> None:
-    "Move into a new folder with corpus/, portuguese/, banking77/, shakespeare.txt and two files of instructions."
+    "Move to a new folder with corpus/, portuguese/, banking77/, e2e/, shakespeare.txt and two files of instructions."
     data = Path(os.environ["FASTLM_DATA"]).resolve() if "FASTLM_DATA" in os.environ and not QUICK else None
     os.chdir(tempfile.mkdtemp())
     os.environ["FASTLM_CACHE"] = os.path.abspath("cache")
@@ -71,7 +92,9 @@ def enter() -> None:
     shutil.copytree(data / "eca-de-queiros" if data else "corpus", "portuguese")
     if data:
         shutil.copytree(data / "banking77", "banking77")
+        shutil.copytree(data / "e2e", "e2e")
     else:
+        _made_up_restaurants(Path("e2e"))
         _made_up_intents(Path("banking77"))
     Path("shakespeare.txt").write_text(plays, encoding="utf-8")
     records = json.loads((data / "instructions.json").read_bytes()) if data else _instructions()

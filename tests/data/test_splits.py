@@ -2,15 +2,17 @@
 
 import random
 from collections import Counter
+from pathlib import Path
 
 import hypothesis
 import pandas as pd
 import pytest
+from fastai.text.all import DataBlock, GrandparentSplitter, get_text_files
 from helpers import LINES, TEXT, texts, write
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastlm import CausalLMDataLoaders, train_tokenizer
+from fastlm import CausalLMBlock, CausalLMDataLoaders, train_tokenizer
 from fastlm.data.examples import examples_in
 
 TOKENIZER = train_tokenizer([TEXT], 300)
@@ -114,3 +116,12 @@ def test_one_long_text_validates_on_its_end(n_copies):
     assert long.endswith(ending)
     assert len(ending) == pytest.approx(len(long) / 10, rel=0.1)
     assert ending not in TOKENIZER.decode(dls.train_ds.stream.read(0, 9999))
+
+
+def test_a_splitter_that_finds_nothing_points_to_ours(tok):
+    for split in ("train", "valid"):
+        Path("corpus", split).mkdir(parents=True)
+        Path("corpus", split, "a.txt").write_text("the cat")
+    block = DataBlock(CausalLMBlock(tok), get_items=get_text_files, splitter=GrandparentSplitter())
+    with pytest.raises(ValueError, match="ParentSplitter"):
+        block.dataloaders("corpus")

@@ -65,6 +65,7 @@ def scenarios(world):
         out[name] = weights(learn)
     learn = learner(loaders(tok, bs=2 // world), settings={"n_layer": 1}, shard=SHARDS_ON_CPU)
     learn.lm.provenance.new = False
+    learn.dls.loaders[1] = learn.dls.valid.new(LINES[60:61])  # so few rows that no clock makes it take a sample
     learn.fine_tune(minutes=0.02)
     out["tuned"] = learn.validate()[0], min(row["valid_loss"] for row in learn.recorder.rows)
     return out | preferences(tok, world) | objectives(tok, world) | (sharded(tok, world) if SHARDS_ON_CPU else {})

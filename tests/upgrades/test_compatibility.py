@@ -289,8 +289,9 @@ def columns_learner(folder, rows):
 
 
 @pytest.mark.filterwarnings("ignore:load_learner")
-def test_files_of_format_3_open():
-    folder = FIXTURES.with_name("format-3")
+@pytest.mark.parametrize("written_with", ["format-3", "format-4"])
+def test_files_of_a_model_with_columns_open(written_with):
+    folder = FIXTURES.with_name(written_with)
     stored = json.loads((folder / "expected.json").read_text())
     resumed = columns_learner(folder, stored["rows"])
     resumed.fit_steps(4, 1e-2, cbs=[CheckpointCallback(shutil.copytree(folder / "run", "run")), Fail(2)])
@@ -303,7 +304,7 @@ def test_files_of_format_3_open():
         assert lm.evaluate(stored["rows"]).loss == pytest.approx(stored["loss"], abs=1e-4)
 
 
-@pytest.mark.parametrize("written_with", ["format-2", "format-3"])
+@pytest.mark.parametrize("written_with", ["format-2", "format-3", "format-4"])
 def test_a_stored_gguf_file_opens(written_with):
     folder = FIXTURES.with_name(written_with)
     stored = json.loads((folder / "gguf.json").read_text())
