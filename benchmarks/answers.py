@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from benchmarks.chats import MODEL, instructions
-from benchmarks.harness import Result, compare, in_turn, run, table
+from benchmarks.harness import Result, compare, in_turn, run
 
 N_PROMPTS, LIMIT = 192, 64
 
@@ -97,15 +97,3 @@ def answering(data: str, repeats: int) -> None:
             same = n_same(results["fastlm"], results["transformers"])
             print(f"{task}: the peer's batches have {best} rows, and {same} of {N_PROMPTS} answers are the same\n")
             compare(results, "answers/s", "transformers")
-
-
-def many_job(n: int) -> Result:
-    from fastlm import CausalLM, gpt2_config, train_tokenizer
-
-    lm = CausalLM(gpt2_config(n_layer=1, n_embd=32), train_tokenizer(["User: Is it even? Assistant: yes no"], 300))
-    return {"answers": len(lm.answer((f"Is {i} even?" for i in range(n)), choices=["yes", "no"]))}
-
-
-def many_answers(data: str, repeats: int) -> None:
-    "peak memory for 10,000 and 100,000 prompts, on a tiny model"
-    table(["answers", "peak_mb"], [[*run("answers.many_job", n=n).values()] for n in (10_000, 100_000)])

@@ -79,20 +79,6 @@ def pair_job(who: str, data: str) -> dict[str, float]:
     return _theirs(DPOTrainer, DPOConfig, rows, precompute_ref_log_probs=True)
 
 
-def long_job(who: str, data: str) -> dict[str, float]:
-    from fastlm import CausalLMDataLoaders
-
-    text = Path(data, "tinyshakespeare.txt").read_text()
-    starts = [(i * 9000, 900 + i * 77 % 400) for i in range(10)]
-    rows = [{"prompt": text[at : at + 200], "completion": text[at + 200 : at + size]} for at, size in starts]
-    if who == "fastlm":
-        options = {"valid_pct": 0, "chat_template": False, "bs": 2, "seed": 0, "device": "cpu"}
-        return _ours(CausalLMDataLoaders.from_chats(rows, MODEL, **options))
-    from trl import SFTConfig, SFTTrainer
-
-    return _theirs(SFTTrainer, SFTConfig, rows, bs=2, padding_free=True, max_length=None)
-
-
 def _both(repeats: int, jobs: dict[str, dict[str, Any]], peer: str) -> None:
     results = in_turn(repeats, jobs)
     compare(results, "rows/s", peer)
@@ -107,11 +93,6 @@ def conversations(data: str, repeats: int) -> None:
 def preferences(data: str, repeats: int) -> None:
     "pairs a second at bs 8, beside DPOTrainer with precomputed reference log-probabilities"
     _both(repeats, {who: {"job": "chats.pair_job", "who": who, "data": data} for who in ("fastlm", "trl")}, "trl")
-
-
-def long_conversations(data: str, repeats: int) -> None:
-    "long rows with nothing in common at bs 2, beside SFTTrainer with padding_free"
-    _both(repeats, {who: {"job": "chats.long_job", "who": who, "data": data} for who in ("fastlm", "trl")}, "trl")
 
 
 def store_job(data: str, n: int) -> dict[str, float]:
@@ -130,22 +111,3 @@ def many_conversations(data: str, repeats: int) -> None:
     table(
         ["", "seconds", "peak_mb"], [[n, *run("chats.store_job", data=data, n=n).values()] for n in (10_000, 100_000)]
     )
-
-
-def raschka(data: str, repeats: int) -> None:
-    "untuned gpt2-medium on records 1045 to 1084, as in chapter 7 of LLMs-from-scratch, which reports 3.7619"
-    from fastlm import CausalLMDataLoaders, causal_lm_learner
-
-    opening = (
-        "Below is an instruction that describes a task. Write a response that appropriately completes the request."
-    )
-    rows = []
-    for record in json.loads(Path(data, "instructions.json").read_text(encoding="utf-8"))[1045:1085]:
-        detail = f"\n\n### Input:\n{record['input']}" if record["input"] else ""
-        prompt = f"{opening}\n\n### Instruction:\n{record['instruction']}{detail}\n\n### Response:\n"
-        rows.append({"prompt": prompt, "completion": record["output"]})
-    dls = CausalLMDataLoaders.from_chats(
-        rows, "openai-community/gpt2-medium", rows, chat_template=False, train_on="all"
-    )
-    learn = causal_lm_learner(dls, precision="fp32")
-    print(f"mean of five batches: {sum(learn.validate(dl=[batch])[0] for batch in dls.valid) / 5:.5f}")

@@ -1,9 +1,7 @@
 """The same training job for fastlm and each peer: the same tokens, precision, AdamW, and clipping at 1."""
 
-import json
 import os
 import statistics
-import subprocess
 import time
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -189,81 +187,4 @@ def limit(precision: str = "fp32", seq_len: int = 256) -> dict[str, float]:
         "GFLOP/s": flops / 1e9,
         "usual GFLOP/s": 2 * size**3 / statistics.median(durations(ticks)) / 1e9,
         "tokens/s": flops / (6 * (12 * layers * width**2 + vocabulary * width) + 12 * layers * width * seq_len),
-    }
-
-
-def validate(who: str, data: str, batches: int = 6 if DEVICE == "cpu" else 32) -> dict[str, float]:
-    job = Job(data)
-    rows = job.rows(valid=True)[: batches * job.bs]
-    if who == "trainer":
-        peer, items = hf_trainer(job), [{"input_ids": row, "labels": row} for row in rows]
-        score = lambda n: peer.evaluate(items[: n * job.bs])  # noqa: E731
-    else:
-        learn, pairs = fastlm_learner(job), [(x, x.roll(-1, 1)) for x in rows.split(job.bs)]
-        score = lambda n: learn.validate(dl=pairs[:n])  # noqa: E731
-    score(1)
-    start = now()
-    score(batches)
-    return {"tokens/s": rows.numel() / (now() - start)}
-
-
-def generate(who: str, data: str, n: int = 100, greedy: bool = False) -> dict[str, float]:
-    from fastlm import load_lm
-
-    job, prompt = Job(data), "It was late when"
-    lm, ticks = load_lm(job.model, job.tokenizer), [mark()]
-    for _ in range(4):
-        if who == "fastlm":
-            lm.generate(prompt, n, 0 if greedy else 0.8, min_new_tokens=n)
-        else:
-            out = job.model.generate(
-                **job.tokenizer(prompt, return_tensors="pt").to(DEVICE),
-                max_new_tokens=n,
-                min_new_tokens=n,
-                **{} if greedy else {"do_sample": True, "temperature": 0.8, "top_k": 0, "top_p": 0.95},
-            )
-            job.tokenizer.decode(out[0])
-        ticks.append(mark())
-    return {"tokens/s": rate(ticks, n)}
-
-
-def llama_cpp(dtype: str) -> dict[str, float]:
-    from fastlm import load_lm
-
-    file = load_lm(MODEL).save_gguf("model.gguf", dtype)
-    command = [
-        "llama-bench",
-        "-m",
-        file,
-        "-p",
-        "0",
-        "-n",
-        "100",
-        "-r",
-        "3",
-        "-t",
-        str(torch.get_num_threads()),
-        "-o",
-        "json",
-    ]
-    return {"tokens/s": json.loads(subprocess.run(command, capture_output=True, check=True).stdout)[0]["avg_ts"]}
-
-
-def loop_share(data: str) -> dict[str, float]:
-    "The share of a step that is not the forward pass, the backward pass or the update."
-    from fastai.callback.core import Callback
-
-    from fastlm import CausalLMDataLoaders, causal_lm_learner, gpt2_config, train_tokenizer
-
-    file = Path(data, "tinyshakespeare.txt")
-    dls = CausalLMDataLoaders.from_file(file, train_tokenizer(file, kind="char"), bs=12, seq_len=64)
-    learn, starts, ends, ticks = causal_lm_learner(dls, gpt2_config(n_layer=5, n_positions=64)), [], [], []
-    timer = Callback(before_batch=lambda _: starts.append(mark()), after_step=lambda _: ends.append(mark()))
-    timer.order = 99
-    learn.fit_steps(300, cbs=[timer, fastai_ticks(ticks, 300)])
-    work, whole = sum(durations([*pair])[0] for pair in zip(starts[20:], ends[20:])), sum(durations(ticks[19:]))
-    return {
-        "parameters": learn.lm.model.num_parameters(),
-        "ms a step": whole / 0.28,
-        "share": 1 - work / whole,
     }

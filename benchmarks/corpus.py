@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+import tracemalloc
 from pathlib import Path
 
 from benchmarks.harness import compare, in_turn, run, table
@@ -74,16 +75,6 @@ def tokenizing(data: str, repeats: int) -> None:
         _compare_tokenizers("each text once", folder, repeats)
 
 
-def tokenizing_code(data: str, repeats: int) -> None:
-    "the same from 30 MB of torch's Python source, each file once"
-    import torch
-
-    source = b"".join(map(Path.read_bytes, sorted(Path(torch.__file__).parent.rglob("*.py"))))
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "all.txt").write_bytes(source[:30_000_000].decode(errors="ignore").encode())
-        _compare_tokenizers("source code", folder, repeats)
-
-
 def large_corpora(data: str, repeats: int) -> None:
     "peak memory and time from 20 MB to 2 GB, once each"
     rows, keys = [], ["seconds", "reopen seconds", "peak_mb"]
@@ -96,3 +87,24 @@ def large_corpora(data: str, repeats: int) -> None:
             result = run("corpus.build", folder=folder, tokenizer="distilgpt2")
         rows.append([shape, megabytes, *(result[key] for key in keys)])
     table(["shape", "MB", *keys], rows)
+
+
+def split_job(n: int) -> dict[str, float]:
+    from fastlm import CausalLMDataLoaders, train_tokenizer
+    from fastlm.tokens.stream import split_stream
+
+    Path("lines.txt").write_text("\n".join(f"Line {i % (n - n // 10)}" for i in range(n)))  # a tenth are copies
+    tokenizer = train_tokenizer(["Line 0123456789"], 300)
+    stream = CausalLMDataLoaders.from_file("lines.txt", tokenizer, valid_pct=0, by_line=True).train.dataset.stream
+    start = time.perf_counter()
+    split_stream(stream, 0.1, 0, may_cut=False)
+    seconds = time.perf_counter() - start
+    tracemalloc.start()
+    split_stream(stream, 0.1, 0, may_cut=False)
+    return {"seconds": seconds, "MB": tracemalloc.get_traced_memory()[1] / 1e6}
+
+
+def splitting(data: str, repeats: int) -> None:
+    "time and memory to split 100,000 and 1,000,000 stored documents"
+    results = {n: run("corpus.split_job", n=n) for n in (100_000, 1_000_000)}
+    table(["", "seconds", "MB"], [[n, result["seconds"], result["MB"]] for n, result in results.items()])

@@ -1,4 +1,4 @@
-"""What a fine-tune gains and forgets: replay beside the other remedies, a teacher, and LoRA's ranks."""
+"""What a fine-tune gains and forgets: replay beside the other remedies, and a teacher."""
 
 import time
 from functools import partial
@@ -109,25 +109,3 @@ def teacher(data: str, repeats: int) -> None:
     "distilgpt2 on 20,000 characters of WikiText for 40 steps: from the text, and from gpt2"
     results = {name: run("forgetting.student_job", data=data, teacher=name, steps=40) for name in (None, "gpt2")}
     table(["teacher", *results["gpt2"]], [[name, *result.values()] for name, result in results.items()])
-
-
-def rank_job(data: str, model: str, rank: int, lr: float | None) -> Result:
-    from fastai.torch_core import set_seed
-
-    from fastlm import causal_lm_learner
-
-    set_seed(0)
-    learn = causal_lm_learner(shakespeare(data, model, bs=4), lora=rank, precision="fp32")
-    learn.fit_steps(STEPS, lr)
-    return {"rate": f"{lr or learn.lr:.3g}", "loss": learn.final_record[1]}
-
-
-def lora_ranks(data: str, repeats: int) -> None:
-    "the loss after 40 steps on Shakespeare at each rank: at the default rate, and at 1e-3"
-    rows = []
-    for model, rank in [("distilgpt2", 8), ("distilgpt2", 32), ("distilgpt2", 64), ("distilgpt2", 128), (MODEL, 64)]:
-        rates = [None, 1e-3] if rank > 8 else [None]  # at rank 8 the default is 1e-3
-        for lr in rates:
-            result = run("forgetting.rank_job", data=data, model=model, rank=rank, lr=lr)
-            rows.append([model, rank, result["rate"], result["loss"]])
-    table(["model", "rank", "rate", "loss"], rows)

@@ -1,19 +1,9 @@
-"""What the options for larger jobs gain and cost: the sampled softmax, LoRA, and a second process."""
+"""What the options for larger jobs gain and cost: the sampled softmax, four bits and sharding."""
 
-import os
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import compare, in_turn, run, table
-
-
-def steps(data: str, model: str, bs: int = 4, n: int = 4, **options: Any) -> dict[str, float]:
-    from benchmarks.contenders import fastai_ticks, rate
-    from fastlm import CausalLMDataLoaders, causal_lm_learner
-
-    dls, ticks = CausalLMDataLoaders.from_file(Path(data, "tinyshakespeare.txt"), model, bs=bs, seq_len=256), []
-    causal_lm_learner(dls, **options).fit_steps(n, cbs=fastai_ticks(ticks, n))
-    return {"tokens/s": rate(ticks, bs * 256 * int(os.environ.get("WORLD_SIZE", 1)))}
+from benchmarks.harness import run, table
 
 
 def sampled(data: str, domain: str, sampled_softmax: bool, n_steps: int) -> dict[str, float]:
@@ -50,35 +40,6 @@ def sampled_softmax(data: str, repeats: int) -> None:
         for flag in (False, True)
     }
     table(["corpus", "sampled", *keys], [[*name, *(result[key] for key in keys)] for name, result in results.items()])
-
-
-def lora(data: str, repeats: int) -> None:
-    "LoRA of rank 8 beside full fine-tuning, at 2 × 256"
-    for model in ("gpt2", "HuggingFaceTB/SmolLM2-135M"):
-        print(f"{model}\n")
-        results = in_turn(
-            repeats,
-            {
-                name: {"job": "scaling.steps", "data": data, "model": model, "bs": 2, "lora": rank}
-                for name, rank in [("full", None), ("lora", 8)]
-            },
-        )
-        compare(results, "tokens/s", "full")
-        compare(results, "peak_mb", "full")
-
-
-def processes(data: str, repeats: int) -> None:
-    "distilgpt2 on one process and on two, at one thread and 2 × 256 each"
-    job = {
-        "job": "scaling.steps",
-        "data": data,
-        "model": "distilgpt2",
-        "bs": 2,
-        "n": 5,
-        "env": {"OMP_NUM_THREADS": "1"},
-    }
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    compare(in_turn(repeats, {"one": job, "two": job | {"launcher": launcher}}), "tokens/s", "one")
 
 
 def four_bits(data: str, repeats: int) -> None:

@@ -1,8 +1,6 @@
 """Speed and memory beside the peers: distilgpt2, fp32, tinyshakespeare.txt."""
 
-import shutil
-
-from benchmarks.harness import compare, in_turn, median, run, table
+from benchmarks.harness import compare, in_turn, run
 
 CONTENDERS = ("fastlm", "trainer", "trl", "fastai", "compiled_loop")
 
@@ -33,20 +31,6 @@ def large_batches(data: str, repeats: int) -> None:
     print(f"limit: {best['tokens/s']:,.0f} tokens/s, from {best['GFLOP/s']:,.0f} GFLOP/s")
 
 
-def no_dropout(data: str, repeats: int) -> None:
-    "tokens a second at 4 × 256 with no dropout, beside the machine's limit"
-    jobs = {"limit": {"job": "contenders.limit"}} | {
-        who: _train(data, who, dropout=0.0) for who in ("fastlm", "trainer")
-    }
-    results = in_turn(
-        repeats,
-        jobs | {"fastlm, sampled": _train(data, "fastlm", dropout=0.0, options={"sampled_softmax": True})},
-    )
-    compare(results, "tokens/s", "limit")
-    best, usual = (median(results["limit"], key) for key in ("GFLOP/s", "usual GFLOP/s"))
-    print(f"matrix products: {best:.0f} GFLOP/s at best, which sets the limit, and {usual:.0f} in the median")
-
-
 def memory(data: str, repeats: int) -> None:
     "peak memory over three steps at 4 × 1024"
     for dropout in (0.1, 0.0):
@@ -55,27 +39,3 @@ def memory(data: str, repeats: int) -> None:
         results = in_turn(repeats, jobs)
         compare(results, "peak_mb", "trainer")
         compare(results, "tokens/s", "trainer")
-
-
-def inference(data: str, repeats: int) -> None:
-    "validation beside Trainer"
-    jobs = {who: {"job": "contenders.validate", "who": who, "data": data} for who in ("fastlm", "trainer")}
-    compare(in_turn(repeats, jobs), "tokens/s", "trainer")
-
-
-def generating(data: str, repeats: int) -> None:
-    "one prompt beside transformers' generate, and beside llama.cpp if llama-bench is on the PATH"
-    jobs = {who: {"job": "contenders.generate", "who": who, "data": data} for who in ("fastlm", "transformers")}
-    jobs |= {f"{who}, greedy": job | {"greedy": True} for who, job in jobs.items()}
-    if shutil.which("llama-bench"):
-        jobs |= {f"llama.cpp, {dtype}": {"job": "contenders.llama_cpp", "dtype": dtype} for dtype in ("f32", "q8_0")}
-    compare(in_turn(repeats, jobs), "tokens/s", "transformers")
-
-
-def overhead(data: str, repeats: int) -> None:
-    "the share of a step spent in fastai's loop and the loader, on a million parameters"
-    results, keys = (
-        [run("contenders.loop_share", data=data) for _ in range(repeats)],
-        ["parameters", "ms a step", "share"],
-    )
-    table(keys, [[median(results, key) for key in keys]])
