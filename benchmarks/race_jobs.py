@@ -10,7 +10,7 @@ from benchmarks.chats import instructions, only
 from fastlm import CausalLMDataLoaders, CausalLMLearner, causal_lm_learner, load_lm
 from fastlm.lm.starting_model import self_generated_texts
 
-# "lr", "mom", "drop_mult", "warm_up" as a share of the steps, and "sampled_softmax"; empty for the defaults
+# "lr", "mom", "drop_mult", and "warm_up" as a share of the steps; empty for the defaults
 Recipe = dict[str, float]
 
 
@@ -91,7 +91,6 @@ def fit(
         loaders(data, corpus, model, seed),
         precision="bf16" if recipe else "fp32",  # which is fp32 too on a CPU without bf16
         drop_mult=recipe.get("drop_mult", 1),
-        sampled_softmax=bool(recipe.get("sampled_softmax")),
     )
     starts = []
 

@@ -105,8 +105,5 @@ def against_tuned(data: str, repeats: int) -> None:
     for corpus in CORPORA:
         ours, peer = (_search(who, data, corpus, 24) for who in ("fastlm", "peer"))
         _race(ours, peer, 24)
-        if corpus != "instructions":
-            print("With the sampled softmax:\n")
-            _race(replace(ours, recipe=ours.recipe | {"sampled_softmax": True}), peer, 24)
         for seed in range(1, repeats):
             _race(replace(ours, seed=seed), replace(peer, seed=seed), 24)

@@ -1,5 +1,6 @@
 """What the options for larger jobs gain and cost: the sampled softmax, four bits and sharding."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,14 +33,14 @@ def sampled(data: str, domain: str, sampled_softmax: bool, n_steps: int) -> dict
 
 
 def sampled_softmax(data: str, repeats: int) -> None:
-    "the sampled loss beside the exact one after 50 steps, inside and outside the training domain"
+    "the sampled loss beside 300 steps of the exact one, in the same time"
+    job = partial(run, "scaling.sampled", data=data, domain="Shakespeare")
+    exact, quick = (job(sampled_softmax=flag, n_steps=14)["tokens/s"] for flag in (False, True))
+    lengths = {False: 300, True: round(300 * quick / exact)}
+    results = {flag: job(sampled_softmax=flag, n_steps=n_steps) for flag, n_steps in lengths.items()}
     keys = ["tokens/s", "loss inside", "loss on WikiText"]
-    results = {
-        (domain, flag): run("scaling.sampled", data=data, domain=domain, sampled_softmax=flag)
-        for domain in ("Shakespeare", "Portuguese")
-        for flag in (False, True)
-    }
-    table(["corpus", "sampled", *keys], [[*name, *(result[key] for key in keys)] for name, result in results.items()])
+    rows = [[flag, lengths[flag], *(result[key] for key in keys)] for flag, result in results.items()]
+    table(["sampled", "steps", *keys], rows)
 
 
 def four_bits(data: str, repeats: int) -> None:

@@ -12,7 +12,6 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 
 from fastlm import GRPO, CausalLMDataLoaders, CheckpointCallback, Graded, causal_lm_learner, train_tokenizer
 from fastlm.runtime.distributed import full_tensor
-from fastlm.train.sharding import SHARDS_ON_CPU
 
 
 def scenarios(world):
@@ -63,12 +62,12 @@ def scenarios(world):
         except RuntimeError:
             assert name == "crashed"
         out[name] = weights(learn)
-    learn = learner(loaders(tok, bs=2 // world), settings={"n_layer": 1}, shard=SHARDS_ON_CPU)
+    learn = learner(loaders(tok, bs=2 // world), settings={"n_layer": 1}, shard=True)
     learn.lm.provenance.new = False
     learn.dls.loaders[1] = learn.dls.valid.new(LINES[60:61])  # so few rows that no clock makes it take a sample
     learn.fine_tune(minutes=0.02)
     out["tuned"] = learn.validate()[0], min(row["valid_loss"] for row in learn.recorder.rows)
-    return out | preferences(tok, world) | objectives(tok, world) | (sharded(tok, world) if SHARDS_ON_CPU else {})
+    return out | preferences(tok, world) | objectives(tok, world) | sharded(tok, world)
 
 
 def preferences(tok, world):

@@ -10,7 +10,6 @@ from distributed_job import scenarios
 from helpers import TEXT, python, same, write
 
 from fastlm import load_lm
-from fastlm.train.sharding import SHARDS_ON_CPU
 
 TORCHRUN = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
 
@@ -52,16 +51,16 @@ def test_two_nodes_match_one_process_and_a_dead_rank_ends_the_job(tmp_path):
     ]
     assert first["exchanges"] == [0] * len(one["rows"])
     for rank in (first, second):
-        for key in ("weights", "uneven", "pairs", *["sharded"] * SHARDS_ON_CPU):
+        for key in ("weights", "uneven", "pairs", "sharded"):
             torch.testing.assert_close(rank[key], one[key], atol=1e-5, rtol=1e-4, check_device=False)
-        for key in ("figures", "uneven figures", *["sharded figures"] * SHARDS_ON_CPU):
+        for key in ("figures", "uneven figures", "sharded figures"):
             assert rank[key] == pytest.approx(one[key], rel=1e-5)
         assert rank["pairs figures"] == pytest.approx(one["pairs figures"], abs=1e-5)
         torch.testing.assert_close(rank["simpo"], one["simpo"], atol=1e-5, rtol=1e-3)
         assert rank["simpo figures"] == pytest.approx(one["simpo figures"], abs=1e-4)
         assert rank["tuned"] == pytest.approx([first["tuned"][1]] * 2)
         assert same(rank["grpo"], first["grpo"])
-        assert rank.get("sharded text") == one.get("sharded text")
+        assert rank["sharded text"] == one["sharded text"]
         assert same(rank["straight"], rank["resumed"]) and rank["suggestion"] == first["suggestion"]
     assert "valid_loss" in outputs[0][0] and outputs[1][0] == "" and os.listdir("node1") == ["cache"]
 
@@ -109,7 +108,6 @@ Path("loss.txt").write_text(str(resumed.evaluate(TEXT).loss))
 """
 
 
-@pytest.mark.skipif(not SHARDS_ON_CPU, reason="this torch shards only on GPUs")
 def test_a_sharded_fit_under_accelerate_resumes_exactly_and_saves_a_plain_folder():
     Path("job.py").write_text(SHARDED)
     launch = (
