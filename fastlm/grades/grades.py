@@ -6,7 +6,8 @@
 __all__ = ['Interval', 'share_interval', 'mean_interval', 'ratio_interval', 'change_interval', 'differing_keys', 'contrasted',
            'with_interval', 'Grades', 'Change', 'grades_of']
 
-# %% ../../nbs/grades/02_grades.ipynb #0d8dc7b6
+# %% ../../nbs/grades/02_grades.ipynb #e820159c
+import decimal
 import json
 import math
 import os
@@ -95,7 +96,7 @@ def contrasted(answer: str, reference: str | None, most: int) -> tuple[str, str]
         answer, reference = (f"…{text[n_same - 10 :]}" for text in (answer, reference))
     return shortened(answer, most), shortened(reference, most)
 
-# %% ../../nbs/grades/02_grades.ipynb #7360f369
+# %% ../../nbs/grades/02_grades.ipynb #b1b5d6a9
 def _folded(texts: pd.Series) -> pd.Series:
     return texts.str.strip().str.casefold()
 
@@ -254,10 +255,11 @@ class Grades(_Lines):
                 f"{len(outside):,} references are outside the {len(self.choices):,} labels that answers were held to: "
                 + first_few([*map(repr, dict.fromkeys(outside))], 3)
             )
-        if len(self.table) >= 10 and self.table.confidence.notna().all():
+        if len(self.table) >= 10 and self.table.confidence.notna().all() and self.table.score.nunique() > 1:
             surest = self.surest()
+            least = decimal.Context(prec=2, rounding=decimal.ROUND_FLOOR).create_decimal(surest.confidence.min())
             lines.append(
-                f"The surest 70% of the answers, with a confidence of {surest.confidence.min():.2g} or more, "
+                f"The surest 70% of the answers, with a confidence of {least:g} or more, "
                 f"score {surest.score.mean():.3f}"
             )
         if (fields := self.fields) is not None:

@@ -148,7 +148,7 @@ class StopWhenStalled(Callback):
     def load_state_dict(self, state: Options) -> None:
         self.__dict__.update(state)
 
-# %% ../../nbs/train/14_fine_tune.ipynb #30baab97
+# %% ../../nbs/train/14_fine_tune.ipynb #08c24fa2
 def use_sample(learn: Learner, valid: TokenLoader, n_rows: int) -> None:
     "Let `learn` validate on `n_rows` of `valid`, always the same ones."
     sample = Selection(valid.dataset, sorted(sample_of(valid.dataset, n_rows)))
@@ -207,12 +207,14 @@ class Pace(Callback):
 
     def _forecast(self) -> str:
         plan, total = self.plan, self.current_fit.total
-        steps = f"{total:,} steps of {plan.rows} {self.dls.train.dataset.unit}"
+        about = "about " if total < plan.total else ""  # the clock may still change it
+        steps = f"{about}{total:,} steps of {plan.rows} {self.dls.train.dataset.unit}"
         if total <= plan.per_pass or not plan.n_valid:
             took = duration(total * self._seconds_per_step())
             return f"Training for {steps}, {total / plan.per_pass:.2g} times over the data, will take about {took}."
         took = duration(plan.per_pass * self._seconds_per_step())
-        return f"Training until validation stops improving, for at most {steps}. A pass takes about {took}."
+        limit = duration(60 * self.minutes) if self.minutes else steps
+        return f"Training until validation stops improving, for at most {limit}. A pass takes about {took}."
 
     def state_dict(self) -> Options:
         self.is_fixed |= len(self.step_seconds) >= 5
