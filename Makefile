@@ -58,7 +58,7 @@ test-versions: test-oldest test-newest
 # Users' dependencies at their declared lower bounds, and the tools that test them at any version that fits.
 test-oldest: $(VENV)/.dev llama
 	$(BIN)/uv venv -q --clear --python $(PYTHON) .venv-oldest
-	$(BIN)/uv pip compile -q pyproject.toml --python .venv-oldest --resolution lowest-direct \
+	$(BIN)/uv pip compile -q pyproject.toml --python .venv-oldest --resolution lowest-direct --no-deps \
 		$(addprefix --extra ,lora gguf quantize schema parquet) -o .venv-oldest/lowest.txt
 	$(BIN)/uv pip install -q --python .venv-oldest -e '.[test]' -c .venv-oldest/lowest.txt
 	.venv-oldest/bin/pytest -n 2 -q

@@ -243,15 +243,16 @@ def unpadded_hidden(model: Model, ids: Tensor, packing: Packing) -> Tensor | Non
         current_packing.reset(previous)
     return packing.rows(out.last_hidden_state)
 
-# %% ../../nbs/kernels/03_attention.ipynb #2acb7b68
+# %% ../../nbs/kernels/03_attention.ipynb #85ec4c20
 def _leaks(model: Model, ids: Tensor, lengths: Tensor, hidden: Tensor) -> bool:
-    "Return whether the last row changes with the one before it. In half precision a tolerance could hide that."
+    "Return whether a row changes with the end of the one before it. In half precision a tolerance could hide that."
     changed = ids.clone()
-    changed[1, 3:] = ids[1, 3:].flip(0)  # the same tokens, so that experts get batches of much the same size
+    # The same tokens in another order, so that experts get batches of much the same size.
+    changed[0, 2:4], changed[1, 3:] = ids[0, 2:4].flip(0), ids[1, 3:].flip(0)
     with eval_mode(model), quiet_transformers():
         again = unpadded_hidden(model, changed, pack(changed.cpu(), lengths, ids.device))
     assert again is not None
-    return bool((again - hidden)[2, :3].abs().max() > 1e-5 * hidden.abs().max())
+    return bool((again - hidden)[1:, :3].abs().max() > 1e-5 * hidden.abs().max())
 
 
 def can_unpad(model: Model) -> bool:

@@ -178,7 +178,7 @@ def check_finite(logprobs: Iterable[float]) -> None:
             "train at a lower rate, or load it in bf16 or fp32."
         )
 
-# %% ../../nbs/lm/05_generation.ipynb #11bd7dd0
+# %% ../../nbs/lm/05_generation.ipynb #d1d62a11
 class Generator:
     "Carries out one call's `settings`, in rounds of `model.generate`. Ids from `n_ids` on are never written."
 
@@ -317,6 +317,8 @@ class Generator:
             [note_drawn] + [finished] * bool(self.stops or self.on_token) + [*options.get("stopping_criteria", [])]
         )
         _use_quick_top_p(self.model, options)
+        if getattr(self.model.config, "output_router_logits", False):  # transformers 5.15 cannot generate with them
+            options["output_router_logits"] = False
         if (least := (self.settings.options.get("min_new_tokens") or 0) - len(rows[0].written)) > 0:
             options["min_new_tokens"] = min(least, count)
         config = GenerationConfig() if self.settings.raw else self.model.generation_config

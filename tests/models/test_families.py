@@ -156,7 +156,7 @@ def test_experts_that_stay_whole_are_named(tok):
 
 
 def test_a_checkpoint_that_was_published_in_four_bits_saves_as_a_plain_folder(tok, monkeypatch):
-    monkeypatch.setattr(import_bitsandbytes().nn.modules, "has_avx512bf16", lambda: True)  # it then repacks weights
+    monkeypatch.setattr(import_bitsandbytes().nn.modules, "has_avx512bf16", lambda: True, False)  # so it repacks
     published("llama", tok)
     small = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     hf.AutoModelForCausalLM.from_pretrained("base", quantization_config=small, device_map="cpu").save_pretrained(

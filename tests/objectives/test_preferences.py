@@ -49,6 +49,7 @@ def test_loss_figures_and_gradients_equal_the_formula(tok, name, options):
     )
 
 
+@pytest.mark.skipif(torch.__version__ < "2.9", reason="beside torch 2.8, TRL looks for a GPU driver")
 def test_the_loss_equals_trls(tok):
     from datasets import Dataset
     from trl import DPOConfig, DPOTrainer

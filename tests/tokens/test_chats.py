@@ -201,8 +201,8 @@ def test_gradients_equal_those_of_padded_rows(tok, name, options):
     torch.testing.assert_close(
         seen.kept[0], {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     )
-    padded = ["gemma2", "bloom", "gru", "mamba"]
-    assert (widths[0] == 1) == (name not in padded)
+    if name != "gemma2":  # whose attention depends on the version of transformers
+        assert (widths[0] == 1) == (name not in ["bloom", "gru", "mamba"])
 
 
 @pytest.mark.parametrize("options", [{}, {"chat_template": CHATML}])

@@ -62,7 +62,8 @@ def test_two_nodes_match_one_process_and_a_dead_rank_ends_the_job(tmp_path):
         assert same(rank["grpo"], first["grpo"])
         assert rank["sharded text"] == one["sharded text"]
         assert same(rank["straight"], rank["resumed"]) and rank["suggestion"] == first["suggestion"]
-    assert "valid_loss" in outputs[0][0] and outputs[1][0] == "" and os.listdir("node1") == ["cache"]
+    assert "valid_loss" in outputs[0][0] and os.listdir("node1") == ["cache"]
+    assert all(line.startswith("[Gloo]") for line in outputs[1][0].splitlines())  # torch 2.8 prints that
 
 
 def strip(steps):
