@@ -475,6 +475,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'fastlm.grades.grades._Lines._repr_html_': ( 'grades/grades.html#_lines._repr_html_',
                                                                                    'fastlm/grades/grades.py'),
                                       'fastlm.grades.grades._folded': ('grades/grades.html#_folded', 'fastlm/grades/grades.py'),
+                                      'fastlm.grades.grades._only': ('grades/grades.html#_only', 'fastlm/grades/grades.py'),
                                       'fastlm.grades.grades.change_interval': ( 'grades/grades.html#change_interval',
                                                                                 'fastlm/grades/grades.py'),
                                       'fastlm.grades.grades.contrasted': ('grades/grades.html#contrasted', 'fastlm/grades/grades.py'),

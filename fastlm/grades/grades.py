@@ -6,13 +6,13 @@
 __all__ = ['Interval', 'share_interval', 'mean_interval', 'ratio_interval', 'change_interval', 'differing_keys', 'contrasted',
            'with_interval', 'Grades', 'Change', 'grades_of']
 
-# %% ../../nbs/grades/02_grades.ipynb #e820159c
+# %% ../../nbs/grades/02_grades.ipynb #d55cc4d2
 import decimal
 import json
 import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -75,7 +75,7 @@ def change_interval(before: np.ndarray, after: np.ndarray) -> Interval | None:
     margin = 1.96 * math.sqrt(gained + lost - (gained - lost) ** 2 / n) / n
     return Interval(float(max(-1, (gained - lost) / n - margin)), float(min(1, (gained - lost) / n + margin)))
 
-# %% ../../nbs/grades/02_grades.ipynb #bd144c68
+# %% ../../nbs/grades/02_grades.ipynb #fe296cff
 def differing_keys(answer: dict[str, object], reference: dict[str, object]) -> list[str]:
     def spelled(fields: dict[str, object], key: str) -> str | None:
         return canonical_json(json.dumps(fields[key])) if key in fields else None
@@ -83,14 +83,18 @@ def differing_keys(answer: dict[str, object], reference: dict[str, object]) -> l
     return [key for key in reference | answer if spelled(answer, key) != spelled(reference, key)]
 
 
+def _only(fields: Mapping[str, object], keys: Collection[str]) -> str:
+    "Return `fields` as JSON, with an ellipsis in place of all but `keys`."
+    shown = [json.dumps({key: fields[key]}, ensure_ascii=False)[1:-1] for key in keys if key in fields]
+    return "{" + ", ".join(shown + ["…"] * (len(shown) < len(fields))) + "}"
+
+
 def contrasted(answer: str, reference: str | None, most: int) -> tuple[str, str]:
     "Shorten both texts to about `most` characters, in such a way that their difference shows."
     reference = reference or ""
     given, wanted = json_fields(answer), json_fields(reference)
     if given is not None and wanted is not None and (keys := differing_keys(given, wanted)):
-        answer, reference = (
-            json.dumps({key: each[key] for key in keys if key in each}, ensure_ascii=False) for each in (given, wanted)
-        )
+        answer, reference = _only(given, keys), _only(wanted, keys)
     n_same = len(os.path.commonprefix([answer, reference]))
     if n_same > most - 10:
         answer, reference = (f"…{text[n_same - 10 :]}" for text in (answer, reference))

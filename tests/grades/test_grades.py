@@ -80,7 +80,7 @@ def test_json_is_graded_by_key_and_a_mistake_shows_the_keys_that_differ():
     answers = [reference, *[reference | {"area": "river"}] * 2, reference | {"food": "fish"}]
     grades = graded([*map(json.dumps, answers), "{oops"], [json.dumps(reference)] * 5, same_json)
     assert (grades.mean, grades.parsed, grades.fields.to_dict()) == (0.2, 0.8, {"area": 0.4, "name": 0.8})
-    assert """2 × '{"area": "river"}' for '{"area": "centre"}'""" in str(grades)
+    assert """2 × '{"area": "river", …}' for '{"area": "centre", …}'""" in str(grades)
     assert graded(["cat"], ["cat"]).fields is None
 
 
