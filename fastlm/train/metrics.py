@@ -167,7 +167,7 @@ class Validation(L):
         values = (f"{value:.4f}" if isinstance(value, float) else str(value) for value in self)
         return printable("[" + ", ".join(map(" ".join, zip(display_names(self.names), values))) + "]")
 
-# %% ../../nbs/train/04_metrics.ipynb #6271cc19
+# %% ../../nbs/train/04_metrics.ipynb #cff45cb1
 def validation_line(learn: Learner, figures: Mapping[str, float]) -> str:
     "Put the validation `figures`, by the names of the table's columns, in a sentence."
     train, valid = learn.dls.train, learn.dls.valid
@@ -177,7 +177,8 @@ def validation_line(learn: Learner, figures: Mapping[str, float]) -> str:
         value = figures[metric.name]
         spoken = metric.spoken(value) if isinstance(metric, Graded) else f"{value:.{3 if name == 'perplexity' else 4}f}"
         parts.append(f"{name} {spoken}")
-    line = f"{', '.join(parts)} ({len(valid.dataset):,} {valid.dataset.unit}, seq_len {valid.seq_len})."
+    unit = valid.dataset.unit.removesuffix("s") if len(valid.dataset) == 1 else valid.dataset.unit
+    line = f"{', '.join(parts)} ({len(valid.dataset):,} {unit}, seq_len {valid.seq_len})."
     is_quick = train.dataset.has_turns or len(train.dataset.stream) < 20_000_000  # a text has to be read through
     if train.corpus is None and is_quick:  # a split of our own making has no overlap
         line += " " + overlap_of(train.dataset, valid.dataset, train.tokenizer).sentence("the validation data")
