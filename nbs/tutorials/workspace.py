@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import fastlm
 
@@ -67,7 +68,8 @@ def shell(command: str) -> None:
     "Run a fastlm command, and print what a terminal would show."
     words = shlex.split(command)[1:]
     if QUICK:  # in this process, where fits are short
-        assert fastlm._load("cli.main").main(words) == 0
+        with patch("signal.signal"):  # nbdev runs cells in a thread, which cannot set a handler
+            assert fastlm._load("cli.main").main(words) == 0
         return
     done = subprocess.run([sys.executable, "-m", "fastlm", *words], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     print(done.stdout.decode())
