@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 from helpers import LINES, learner, write
 
-from fastlm import CausalLMDataLoaders, Graded, exact_match, load_lm, same_json
+from fastlm import CausalLMDataLoaders, Graded, Grades, exact_match, load_lm, same_json
 from fastlm.cli.main import main
 from fastlm.grades.graders import Answer
 from fastlm.grades.grades import grades_of
@@ -104,3 +104,10 @@ def test_the_command_writes_its_answers_and_compares(tok, capsys):
     assert main(command) == 1
     assert main([*command, "--overwrite", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["versus"]["n_fixed"] == (table.score > table.old_score).sum()
+
+
+def test_the_surest_answers_are_given_with_a_confidence_that_they_reach():
+    answers = {"answer": ["a"] * 7 + ["b"] * 3, "score": [1.0] * 7 + [0.0] * 3, "confidence": [0.997] * 7 + [0.5] * 3}
+    table = pd.DataFrame({"prompt": list("qrstuvwxyz"), "reference": "a"} | answers)
+    assert "The surest 70% of the answers, with a confidence of 0.99 or more, score 1.000" in str(Grades(table))
+    assert "surest" not in str(Grades(table.assign(answer="a", score=1.0)))

@@ -257,7 +257,7 @@ def test_the_commands_give_details_and_lift_the_labels(tuned, capsys):
     assert main(f"grade {tuned} new.csv --no-choices".split()) == 0
     printed = capsys.readouterr()
     assert "held to" not in printed.err
-    assert "The surest 70%" in printed.out
+    assert "Invented answers" in printed.out
 
 
 @pytest.mark.parametrize("name", ["llama", "gru"])
