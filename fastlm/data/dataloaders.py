@@ -211,8 +211,8 @@ class _SplitCheck(Transform):
     def setup(self, items: TfmdLists, train_setup: bool = False) -> None:
         if len(items) and not len(items.train):
             raise InputError(
-                "The splitter put nothing in training. For files such as train/a.txt use fastlm's ParentSplitter(): "
-                "GrandparentSplitter expects one more folder, as in train/label/a.txt."
+                f"The splitter put none of the {len(items):,} items in training. If they are files such as "
+                "train/a.txt, use fastlm's ParentSplitter()."
             )
 
 

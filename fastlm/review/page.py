@@ -87,6 +87,7 @@ class Review(Fields, Printable):
     next_step: str | None = None
     outcome: str = ""  # the verdict in a word
     changed_most: Comparison | None = None  # of the answers to the base's own questions
+    _saved_as = ""  # the page's path; with no annotation, it is no field
 
     def to_dict(self) -> Options:
         grades = {name: value and value.to_dict() for name, value in vars(self).items() if name.startswith("grades_")}
@@ -139,24 +140,30 @@ class Review(Fields, Printable):
             names, rows = ("Prompt", "  Before", "  After"), [(s.prompt, s.before, s.after) for s in self.samples[:1]]
         return [f"{name}: {shortened(str(text), 80)}" for row in rows for name, text in zip(names, row) if text]
 
+    def _details(self) -> list[str]:
+        "Return the findings between the verdict and the next step."
+        return [text for text in self.findings[1:] if text != f"Next: {self.next_step}"]
+
+    def _way_to_the_page(self) -> str:
+        if self._saved_as:
+            return f"The whole review is in {self._saved_as}"
+        return "For the whole review, " + ("add --html review.html" if in_shell() else "call .save('review.html')")
+
     def __repr__(self) -> str:
         "Return one screen, which ends with what to do next. The page has the rest."
-        findings = [text for text in self.findings if text != f"Next: {self.next_step}"]
-        page = "add --html review.html" if in_shell() else "call .save('review.html')"
-        closing = [f"Next: {self.next_step}"] if self.next_step else []
+        next_step = [f"Next: {self.next_step}"] if self.next_step else []
         parts = [
-            findings,
+            [self.verdict, *self._details()],
             [*repr(self._figures()).splitlines(), self.scope],
             self._glimpse(),
-            [*closing, f"For all the samples and the loss curve, {page}"],
+            [*next_step, self._way_to_the_page()],
         ]
         return "\n\n".join("\n".join(printable(line, one_line=True) for line in part) for part in parts if part)
 
     def _repr_html_(self) -> str:
-        sentences = [text for text in self.findings[1:] if text != f"Next: {self.next_step}"]
         opening = f'<p style="font-size:1.25em"><b>{as_html(self.verdict)}</b></p>'
         opening += f"<p><b>Next:</b> {as_html(self.next_step)}</p>" if self.next_step else ""
-        opening += "<ul>" + "".join(f"<li>{as_html(text)}</li>" for text in sentences) + "</ul>"
+        opening += "<ul>" + "".join(f"<li>{as_html(text)}</li>" for text in self._details()) + "</ul>"
         sections = [
             f"<h4>{html.escape(title)}</h4>{content._repr_html_()}" for title, content in self._sections().items()
         ]
@@ -176,6 +183,7 @@ class Review(Fields, Printable):
             with atomic_write(path) as draft:
                 draft.write_text(f"{_HEAD}<h2>Review</h2>{self._repr_html_()}</html>\n", encoding="utf-8")
                 set_aside_unless_ours(path, b"<title>fastlm review</title>")
+        self._saved_as = str(path)
         return path
 
 

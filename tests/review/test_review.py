@@ -37,6 +37,7 @@ def test_before_and_after_are_validates_and_nothing_changes(tok, base, options):
     assert [review.before.loss, review.after.loss] == pytest.approx([before, learn.validate()[0]], abs=1e-5)
     assert review.interval[0] <= review.after.loss - review.before.loss <= review.interval[1]
     assert "<script>" not in review.save("review.html").read_text() and "\x1b" not in repr(review)
+    assert repr(review).endswith("The whole review is in review.html")
     assert json.loads(json.dumps(review.to_dict()))["curves"]["valid"][-1][1] == pytest.approx(review.after.loss)
     assert "forgetting" in (learn.save_pretrained("out") / "README.md").read_text(encoding="utf-8")
 
