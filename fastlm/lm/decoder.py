@@ -160,7 +160,8 @@ def _processors(settings: Decoding, options: Options, on_cpu: bool) -> LogitsPro
     return steps
 
 # %% ../../nbs/lm/06_decoder.ipynb #27344182
-_fitted = WeakKeyDictionary[Model, int]()  # the positions that a model's cache had after memory ran out
+# After memory ran out: the positions that a model's cache then had, and the bytes that were free.
+_fitted = WeakKeyDictionary[Model, tuple[int, int]]()
 
 
 def _usual_positions(model: Model) -> int:
@@ -174,9 +175,13 @@ def _positions_that_fit(model: Model) -> int:
     head_width = getattr(config, "head_dim", None) or getattr(config, "hidden_size", 1) // n_heads
     width = head_width * (getattr(config, "num_key_value_heads", None) or n_heads)
     n_bytes = 2 * getattr(config, "num_hidden_layers", 1) * width * model.dtype.itemsize  # keys and values
-    n_free = max(1, free_memory(input_device(model)) // (3 * n_bytes))
+    free = free_memory(input_device(model))
+    n_free = max(1, free // (3 * n_bytes))
     rounded = 1 << n_free.bit_length() - 1  # down to a power of two, which seldom differs from call to call
-    return min(_usual_positions(model), rounded, _fitted.get(unwrap_peft(model), sys.maxsize))
+    n_fitted, free_then = _fitted.get(unwrap_peft(model), (rounded, free))
+    if free > 1.5 * free_then:  # whatever took the memory has given it back
+        n_fitted = rounded
+    return min(_usual_positions(model), rounded, n_fitted)
 
 # %% ../../nbs/lm/06_decoder.ipynb #24e4543a
 _MOST_LOGITS = 1024  # positions in one call, beside each row's last
@@ -228,7 +233,7 @@ class Decoder(Generator):
             if not n_done:
                 raise torch.OutOfMemoryError(f"Out of memory while writing one text of {len(waiting[0].ids):,} tokens.")
             if n_done < n_tried:
-                _fitted[unwrap_peft(self.model)] = n_done * width
+                _fitted[unwrap_peft(self.model)] = n_done * width, free_memory(input_device(self.model))
             advance(sum(self.left(row) <= 0 for row in waiting[:n_done]))
             waiting = waiting[n_done:]
         if self.limit.rows < first_limit and self.settings.samples and self.settings.seed is not None:

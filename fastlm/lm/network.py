@@ -24,16 +24,16 @@ from ..runtime.devices import to_device
 from ..runtime.distributed import T
 
 # %% ../../nbs/lm/01_network.ipynb #113fb60e
-def _has_trained_rows(head: nn.Module) -> bool:
-    "Return whether peft wraps `head` to train the rows of added tokens. The wrapper's `weight` has them in it."
-    return hasattr(head, "token_adapter")
+def _plain_head(head: Any) -> nn.Linear:
+    "Return `head` without the wrapper by which peft trains added tokens, whose `weight` has their rows in it."
+    return head.original_module if hasattr(head, "token_adapter") else head
 
 
 def _planted_logits(model: Model) -> tuple[Tensor, Tensor] | None:
     "Numbers that were put in place of the head's output, and the logits that came of them."
     base = unwrap_peft(model)
     head, seen = base.get_output_embeddings(), list[Tensor]()
-    is_linear = type(head.original_module if _has_trained_rows(head) else head) is nn.Linear
+    is_linear = type(_plain_head(head)) is nn.Linear
     if not is_linear or head.weight.is_meta or base.base_model is base:
         return None
 
@@ -117,7 +117,7 @@ class Network(nn.Module):
 
     def fused_head(self) -> Head:
         head: Any = self.head
-        plain = head.original_module if _has_trained_rows(head) else head
+        plain = _plain_head(head)
         is_off = plain is not head and head.token_adapter.disable_adapters
         return Head(plain.weight if is_off else head.weight, plain.bias, *self.head_form or ())
 

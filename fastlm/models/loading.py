@@ -264,7 +264,7 @@ class Source:
     sample: Sample = field(default_factory=dict)
     trained_since: bool = False  # its own weights, and not adapters on them
     name: str = ""  # good from any working directory
-    options: Options = field(default_factory=dict)  # the user's, for `from_pretrained`; they may hold a token
+    options: Options = field(default_factory=dict, repr=False)  # the user's for `from_pretrained`, perhaps with a token
 
     def __post_init__(self) -> None:
         self.name = os.path.abspath(self.given) if os.path.isdir(self.given) else self.given

@@ -93,7 +93,8 @@ def _notice_unused_gpu() -> None:
         return
     problem, remedy = "was built without CUDA", "Install one with CUDA, from https://pytorch.org/get-started/locally."
     if torch.version.cuda:
-        problem, remedy = "cannot reach it", f"Update the driver to one for CUDA {torch.version.cuda}."
+        problem = "cannot reach it"
+        remedy = f"Check that the driver supports CUDA {torch.version.cuda}, and in a container that it has the GPU."
     notice(f"This machine has an NVIDIA GPU, but torch {torch.__version__} {problem}, so the CPU is used. {remedy}")
 
 

@@ -53,7 +53,7 @@ def write_errors(path: Path) -> Iterator[None]:
             raise
         raise OSError(
             f"Cannot write {path}: {error}. What was saved before is untouched. "
-            "Free some space, or choose another folder."
+            "Check that the folder has room and may be written, or choose another."
         ) from error
 
 

@@ -34,7 +34,7 @@ from fastlm.models.loading import (
     source_of,
     unwrap_peft,
 )
-from ..models.lora import has_adapter_layers, has_adapters, merged_weights, stays_tied
+from ..models.lora import adapted_layers, has_adapters, merged_weights, stays_tied
 from ..models.placing import Placement, import_peft, is_quantized, place
 from ..models.vocabulary import Model
 from ..runtime.basics import Options, temporary_attrs
@@ -114,7 +114,7 @@ def _write_model(model: Model, folder: Path, dtype: torch.dtype | None) -> None:
     text_config = base.config.get_text_config()
     if getattr(text_config, "mtp_num_hidden_layers", 0):  # transformers drops them, and converters would look for them
         text_config.mtp_num_hidden_layers = 0
-    if dtype is None and not has_adapter_layers(base) and not is_quantized(base) and not has_shards(base):
+    if dtype is None and not adapted_layers(base) and not is_quantized(base) and not has_shards(base):
         with temporary_attrs(base, generation_config=GenerationConfig()):
             base.save_pretrained(folder)
         return

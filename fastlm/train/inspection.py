@@ -19,6 +19,7 @@ from fastcore.foundation import L
 
 from ..data.layouts import IGNORE, Batch, Batches
 from ..data.loader import TokenLoader, loader_of
+from ..kernels.attention import implementation
 from ..lm.causal_lm import CausalLM, ModelLike
 from ..lm.decoder import cache_limit
 from ..lm.network import Network
@@ -91,6 +92,8 @@ def _fast_paths(learn: Learner, needs_logits: bool) -> dict[str, str]:
         unpadded = "off, as it would not pay on these rows"
     elif learn.compile:
         unpadded = "off, as compiling needs fixed shapes"
+    elif implementation(network.hf) == "eager":
+        unpadded = "off, as the model runs with eager attention"
     elif not network.unpads():
         unpadded = unable
     decoder = "off, as the model is sharded" if has_shards(network) else "on" if cache_limit(network.hf) else unable

@@ -91,6 +91,9 @@ def test_decoding_fits_the_free_memory_and_remembers_what_did_not(dls, monkeypat
     monkeypatch.setattr("fastlm.lm.decoder.free_memory", lambda _: 1000)
     lm.generate(["a", "the"], 3, temperature=0)
     assert max(sizes) == 1
+    monkeypatch.setattr("fastlm.lm.decoder.free_memory", lambda _: 1 << 50)
+    lm.generate(list(map(lm.tokenizer.decode, prompts)), 3, temperature=0)
+    assert max(sizes) > 4
 
 
 @pytest.mark.skipif(torch.cuda.is_available() or os.name == "nt", reason="needs a shell, and no working GPU")
