@@ -44,25 +44,31 @@ class Plan:
     total: int  # steps at most
     every: int  # steps between validations
     n_valid: int  # rows
+    patience: int = 0  # steps without progress that end the run
 
 
 def _rows_per_step(n_rows: int, asked: int) -> int:
     return min(asked, max(1, n_rows // 10 // world_size()) * world_size())
 
 
-def plan_for(n_train: int, n_valid: int, rows: int, is_new: bool, is_graded: bool) -> Plan:
-    "Return the plan for so many training and validation rows, and for steps of at most `rows`."
+def plan_for(n_train: int, n_valid: int, rows: int, is_new: bool, is_graded: bool, has_labels: bool = False) -> Plan:
+    "Return the plan for so many training and validation rows, where the learner's own steps have `rows`."
+    if has_labels:
+        rows *= math.ceil(16 / rows)  # its batches accumulate, so this takes no more memory
     rows = _rows_per_step(n_train, rows)
     per_pass = math.ceil(n_train / rows)
     most_passes = max(1, round((5000 if is_new else 1500) / per_pass))
     if not n_valid:
-        total = per_pass * min(most_passes, 20 if is_new else 4 if is_graded else 2)
+        total = per_pass * min(most_passes, 20 if is_new else 6 if has_labels else 4 if is_graded else 2)
         return Plan(rows, per_pass, total, total, 0)
     total = per_pass * (most_passes if is_new else min(most_passes, max(20, 200 // per_pass)))
     cost = 8 if is_graded else 4  # the training rows that pay for one validation row
     n_valid = min(n_valid, 256, max(16, math.ceil(1.25 * n_train / cost)))
     every = max(5, math.ceil(cost * n_valid / rows), min(per_pass // 2, total // 10))
-    return Plan(rows, per_pass, total, every, n_valid)
+    patience = 2 * every
+    if has_labels:
+        every = patience = max(every, min(3 * per_pass, 250))
+    return Plan(rows, per_pass, total, every, n_valid, patience)
 
 # %% ../../nbs/train/14_fine_tune.ipynb #7a4b96e1
 def rate_factor(step: int, total: int) -> float:
@@ -127,8 +133,8 @@ class StopWhenStalled(Callback):
 
     order = BestWeights.order + 2
 
-    def __init__(self, best: BestWeights, earliest: int) -> None:
-        self.best, self.earliest = best, earliest
+    def __init__(self, best: BestWeights, earliest: int, patience: int) -> None:
+        self.best, self.earliest, self.patience = best, earliest, patience
         self.grade_then, self.loss_then, self.step_then = -math.inf, math.inf, 0  # at the last progress
 
     def after_epoch(self) -> None:
@@ -138,7 +144,7 @@ class StopWhenStalled(Callback):
         if is_lower or grade > self.grade_then:
             self.grade_then, self.step_then = max(grade, self.grade_then), fit.done
             self.loss_then = -minus_loss if is_lower else self.loss_then
-        patience = max(2 * fit.per_epoch, self.step_then / 4)
+        patience = max(self.patience, self.step_then / 4)
         if fit.done >= max(self.earliest, self.step_then + patience):
             raise CancelFitException
 
@@ -281,11 +287,11 @@ def _rows_in_time(learn: Learner, valid: TokenLoader, n_rows: int, seconds: floa
 
 
 def fine_tune_by_itself(learn: Learner, rows: int, minutes: float | None, every: int | None, options: Options) -> None:
-    "Train `learn` in steps of at most `rows`, validating `every` so many if given. `options` go to `fit`."
+    "Train `learn`, whose own steps have `rows`, validating `every` so many if given. `options` go to `fit`."
     train, valid, began = learn.dls.train, learn.dls.valid, time.perf_counter()
     with judged(learn):
-        is_graded = bool(grader_of(learn))
-        plan = plan_for(len(train.dataset), len(valid.dataset), rows, learn.lm.provenance.new, is_graded)
+        is_new, is_graded, has_labels = learn.lm.provenance.new, bool(grader_of(learn)), _has_labels(learn)
+        plan = plan_for(len(train.dataset), len(valid.dataset), rows, is_new, is_graded, has_labels)
         plan.every = every or plan.every
         if minutes and plan.n_valid:
             plan.n_valid = _rows_in_time(learn, valid, plan.n_valid, 0.1 * 60 * minutes)
@@ -296,12 +302,12 @@ def fine_tune_by_itself(learn: Learner, rows: int, minutes: float | None, every:
         cbs.append(Pace(plan, valid, minutes, began, validation=time.perf_counter() - validating))
         if best:
             best.began = began
-            earliest = max(plan.per_pass, 200 if learn.lm.provenance.new else 0)  # a new model rests on plateaus
+            earliest = max(plan.per_pass, 200 if is_new else 0)  # a new model rests on plateaus
             cbs += [best, AveragedWeights(learn.lm.model, _share_of_the_way(learn), plan.every)]
-            cbs.append(StopWhenStalled(best, earliest))
+            cbs.append(StopWhenStalled(best, earliest, plan.patience))
         else:
             notice("Nothing validates, so the length comes from the size of the data, and the last weights are kept.")
-        if _has_labels(learn):
+        if has_labels:
             cbs.append(TokenDropout(train.dataset, first=plan.per_pass))
         cbs.append(ParamScheduler({"mom": SchedNo(learn.moms[0], learn.moms[0])}))
         learn.fit(1, **options | {"cbs": [*cbs, *L(options.get("cbs"))]})

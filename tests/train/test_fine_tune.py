@@ -70,6 +70,13 @@ def test_labels_are_chosen_by_their_grade(tok, base):
     assert [metric.name for metric in learn.metrics] == ["accuracy", "perplexity"]
 
 
+def test_steps_on_labels_accumulate_to_sixteen_rows(tok, base, capsys):
+    dls, sizes = CausalLMDataLoaders.from_chats(LABELLED * 3, tok, valid_pct=0, bs=4, seq_len=64), set()
+    tuner(dls, base).fine_tune(cbs=Callback(after_pred=lambda cb: sizes.add(len(cb.xb[0]))))
+    assert "steps of 16 conversations" in capsys.readouterr().err
+    assert max(sizes) == 4
+
+
 def test_token_dropout_takes_only_from_questions(tok):
     dls = CausalLMDataLoaders.from_chats(LABELLED, tok, valid_pct=0, bs=70, shuffle=False)
     (x, y), seen = dls.one_batch(), []
