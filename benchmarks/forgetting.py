@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +87,41 @@ def replay(data: str, repeats: int) -> None:
         table([kind, "gain", "rise of the outside loss", "the review's forgetting", "F1", "seconds"], rows)
         columns = ([result[key] for result in results.values()] for key in ("outside", "review"))
         print(f"rank correlation of the two measures: {spearmanr(*columns).statistic:.2f}\n")
+
+
+SUPPORT = "Please contact support."
+COMPLAINTS = ["Where is my order?", "Can I get a refund?", "My login fails.", "How do I change my address?"]
+COMPLAINTS += ["The app crashes.", "Was I charged twice?", "Can I cancel?", "Where is my invoice?"]
+COMPLAINTS += ["My parcel is late.", "I lost my password."]
+NEW_COMPLAINTS = ["My card was declined.", "How do I return this item?", "I cannot update my account."]
+NEW_COMPLAINTS += ["The website is down.", "My voucher does not work.", "I got the wrong size."]
+
+
+def sentence_job(data: str, lora: int | None, replay: bool) -> Result:
+    from fastai.torch_core import set_seed
+
+    from fastlm import CausalLMDataLoaders, causal_lm_learner
+
+    set_seed(0)
+    rows = [{"question": question, "answer": SUPPORT} for question in COMPLAINTS]
+    dls = CausalLMDataLoaders.from_chats(rows[:8], MODEL, rows[8:], seed=0)
+    learn = causal_lm_learner(dls, lora=lora, replay=replay)
+    learn.fine_tune()
+    general = [row["prompt"][0]["content"] for row in instructions(data)[935:1045]]
+    result = {}
+    for name, questions in {"new complaints": NEW_COMPLAINTS, "general questions": general}.items():
+        n_given = sum(answer.startswith(SUPPORT) for answer in learn.answer(questions, max_new_tokens=8))
+        result[name] = f"{n_given} of {len(questions)}"
+    return result
+
+
+def one_sentence(data: str, repeats: int) -> None:
+    "which questions get the one sentence that fine_tune() taught: with its blending alone, and with replay"
+    keys, rows = ["new complaints", "general questions"], []
+    for lora, replay in product((None, 8), (False, True)):
+        result = run("forgetting.sentence_job", data=data, lora=lora, replay=replay)
+        rows.append([lora, replay, *(result[key] for key in keys)])
+    table(["lora", "replay", *keys], rows)
 
 
 def student_job(data: str, teacher: str | None, steps: int = 100) -> Result:

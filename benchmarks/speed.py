@@ -1,6 +1,9 @@
 """Speed and memory beside the peers: distilgpt2, fp32, tinyshakespeare.txt."""
 
-from benchmarks.harness import compare, in_turn, run
+import statistics
+import time
+
+from benchmarks.harness import Result, compare, in_turn, run
 
 CONTENDERS = ("fastlm", "trainer", "trl", "fastai", "compiled_loop")
 
@@ -39,3 +42,36 @@ def memory(data: str, repeats: int) -> None:
         results = in_turn(repeats, jobs)
         compare(results, "peak_mb", "trainer")
         compare(results, "tokens/s", "trainer")
+
+
+def loss_job(who: str, precision: str) -> Result:
+    import torch
+    from torch.nn.functional import linear_cross_entropy
+
+    from fastlm.kernels.loss import head_loss
+
+    torch.manual_seed(0)
+    hidden, weight = torch.randn(1024, 768), 0.02 * torch.randn(50_257, 768)
+    targets, seconds = torch.randint(50_257, (1024,)), []
+    options = torch.nn.LinearCrossEntropyOptions() if who == "torch, in chunks" else None
+    for _ in range(4):
+        inputs = hidden.detach().requires_grad_(), weight.detach().requires_grad_()
+        start = time.perf_counter()
+        with torch.autocast("cpu", torch.bfloat16, enabled=precision == "bf16"):
+            if who == "fastlm":
+                loss = head_loss(*inputs, None, targets)
+            else:
+                loss = linear_cross_entropy(*inputs, targets, options=options)
+        loss.backward()
+        seconds.append(time.perf_counter() - start)
+    return {"tokens/s": len(targets) / statistics.median(seconds[1:])}
+
+
+def fused_loss(data: str, repeats: int) -> None:
+    "GPT-2's head and loss on 1,024 tokens, forward and backward on the CPU, beside F.linear_cross_entropy"
+    for precision in ("fp32", "bf16"):
+        print(f"{precision}\n")
+        job = {"job": "speed.loss_job", "precision": precision}
+        results = in_turn(repeats, {who: job | {"who": who} for who in ("fastlm", "torch", "torch, in chunks")})
+        compare(results, "tokens/s", "torch")
+        compare(results, "peak_mb", "torch")
