@@ -10,9 +10,6 @@ from benchmarks.chats import instructions, only
 from fastlm import CausalLMDataLoaders, CausalLMLearner, causal_lm_learner, load_lm
 from fastlm.lm.starting_model import self_generated_texts
 
-# "lr", "mom", "drop_mult", and "warm_up" as a share of the steps; empty for the defaults
-Recipe = dict[str, float]
-
 
 def loaders(data: str, corpus: str, model: str, seed: int) -> CausalLMDataLoaders:
     "Batches of 4 × 128 tokens or 8 conversations, and about 2,000 tokens that validate."
@@ -40,16 +37,7 @@ def base_words(model: str) -> dict[str, list[str] | float]:
     return {"words": words, "loss": lm.evaluate(words).loss}
 
 
-def _fastlm(learn: CausalLMLearner, steps: int, recipe: Recipe) -> None:
-    if recipe:
-        learn.fit_steps(
-            steps, recipe["lr"], pct_start=recipe["warm_up"], moms=[recipe["mom"] - drop for drop in (0, 0.1, 0)]
-        )
-    else:
-        learn.fit_steps(steps)
-
-
-def _trainer(learn: CausalLMLearner, data: str, corpus: str, steps: int, seed: int, recipe: Recipe) -> None:
+def _trainer(learn: CausalLMLearner, data: str, corpus: str, steps: int, seed: int) -> None:
     "Trainer, or SFTTrainer, on the learner's model and rows. Gradient checkpointing would only slow it."
     from datasets import Dataset
     from transformers import Trainer, TrainingArguments
@@ -60,21 +48,13 @@ def _trainer(learn: CausalLMLearner, data: str, corpus: str, steps: int, seed: i
         "per_device_train_batch_size": learn.dls.bs,
         "seed": seed,
         "use_cpu": learn.dls.device.type == "cpu",
-        "bf16": learn.number_format == "bf16",
+        "bf16": False,
         "gradient_checkpointing": False,
         "save_strategy": "no",
         "report_to": [],
     }
-    if recipe:
-        settings |= {
-            "learning_rate": recipe["lr"],
-            "warmup_steps": round(recipe["warm_up"] * steps),
-            "adam_beta1": recipe["mom"],
-        }
     if corpus == "instructions":
         rows = Dataset.from_list(only(instructions(data)[:935], "prompt", "completion"))
-        if recipe:
-            settings |= {"padding_free": True, "max_length": None}
         arguments = SFTConfig("out", **settings)
         SFTTrainer(learn.lm.model, arguments, train_dataset=rows, processing_class=learn.tokenizer).train()
     else:
@@ -82,16 +62,10 @@ def _trainer(learn: CausalLMLearner, data: str, corpus: str, steps: int, seed: i
         Trainer(learn.lm.model, TrainingArguments("out", **settings), train_dataset=rows).train()
 
 
-def fit(
-    who: str, data: str, corpus: str, model: str, steps: int, seed: int, recipe: Recipe, words: list[str]
-) -> dict[str, float]:
+def fit(who: str, data: str, corpus: str, model: str, steps: int, seed: int, words: list[str]) -> dict[str, float]:
     "The seconds that the steps take, the exact validation loss, and the loss on `words`."
     set_seed(seed)
-    learn = causal_lm_learner(
-        loaders(data, corpus, model, seed),
-        precision="bf16" if recipe else "fp32",  # which is fp32 too on a CPU without bf16
-        drop_mult=recipe.get("drop_mult", 1),
-    )
+    learn = causal_lm_learner(loaders(data, corpus, model, seed), precision="fp32")
     starts = []
 
     def note_start(module: nn.Module, _: object) -> None:
@@ -100,9 +74,9 @@ def fit(
 
     learn.lm.model.get_input_embeddings().register_forward_pre_hook(note_start)
     if who == "fastlm":
-        _fastlm(learn, steps, recipe)
+        learn.fit_steps(steps)
     else:
-        _trainer(learn, data, corpus, steps, seed, recipe)
+        _trainer(learn, data, corpus, steps, seed)
     assert len(starts) == steps, f"{len(starts)} forward passes in {steps} steps"
     return {
         "seconds": (starts[-1] - starts[0]) * steps / (steps - 1),

@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from benchmarks.chats import MODEL, instructions
-from benchmarks.harness import Result, compare, in_turn, run, table
+from benchmarks.harness import Result, compare, in_turn
 
 RATE = 3e-5
 
@@ -22,17 +22,17 @@ def _records(data: str, long: bool) -> list[dict[str, Any]]:
     ]
 
 
-def _fastlm(lm: Any, rows: list[dict[str, Any]], steps: int, limit: int, seed: int, tick: Any) -> None:
+def _fastlm(lm: Any, rows: list[dict[str, Any]], steps: int, limit: int, tick: Any) -> None:
     from fastai.callback.core import Callback
 
     from fastlm import GRPO, CausalLMDataLoaders, causal_lm_learner, token_f1
 
-    dls = CausalLMDataLoaders.from_prompts(rows, lm.tokenizer, valid_pct=0, bs=2, seed=seed)
+    dls = CausalLMDataLoaders.from_prompts(rows, lm.tokenizer, valid_pct=0, bs=2, seed=0)
     learn = causal_lm_learner(dls, lm, precision="fp32", objective=GRPO(token_f1, max_new_tokens=limit))
     learn.fit_steps(steps, RATE, cbs=Callback(before_train=lambda _: tick(), after_batch=lambda _: tick()))
 
 
-def _trl(lm: Any, rows: list[dict[str, Any]], steps: int, limit: int, seed: int, tick: Any) -> None:
+def _trl(lm: Any, rows: list[dict[str, Any]], steps: int, limit: int, tick: Any) -> None:
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -48,7 +48,7 @@ def _trl(lm: Any, rows: list[dict[str, Any]], steps: int, limit: int, seed: int,
     def reward(completions: list[list[dict[str, str]]], answer: list[str], **_: Any) -> list[float]:
         return [token_f1(turns[0]["content"], reference) for turns, reference in zip(completions, answer)]
 
-    settings = {"max_steps": steps, "learning_rate": RATE, "max_completion_length": limit, "seed": seed}
+    settings = {"max_steps": steps, "learning_rate": RATE, "max_completion_length": limit, "seed": 0}
     settings |= {"per_device_train_batch_size": 16, "num_generations": 8, "gradient_checkpointing": False}
     on_cpu = lm.model.device.type == "cpu"
     arguments = GRPOConfig("out", use_cpu=on_cpu, bf16=False, save_strategy="no", report_to=[], **settings)
@@ -56,25 +56,17 @@ def _trl(lm: Any, rows: list[dict[str, Any]], steps: int, limit: int, seed: int,
     GRPOTrainer(lm.model, reward, arguments, **options).train()
 
 
-def grpo_job(who: str, data: str, steps: int, limit: int = 32, seed: int = 0, grade_every: int = 0) -> Result:
-    "The median step after the first. With `grade_every`, also the held-out F1 against the seconds of training."
+def grpo_job(who: str, data: str, steps: int, limit: int) -> Result:
+    "The median step after the first."
     from transformers import set_seed
 
-    from fastlm import load_lm, token_f1
+    from fastlm import load_lm
 
-    set_seed(seed)
-    lm, records, spans, curve = load_lm(MODEL, dtype="fp32"), _records(data, long=limit > 32), [], []
-
-    def tick() -> None:
-        ended = time.perf_counter()
-        if grade_every and len(spans) % grade_every == 0:
-            seconds = sum(later[0] - earlier[1] for earlier, later in pairwise([*spans, (ended, 0)]))
-            curve.append((seconds, lm.grade(records[935:1045], token_f1, max_new_tokens=limit).mean))
-        spans.append((ended, time.perf_counter()))
-
-    (_fastlm if who == "fastlm" else _trl)(lm, records[:935], steps, limit, seed, tick)
-    durations = [later[0] - earlier[1] for earlier, later in pairwise(spans)]
-    return {"steps/min": 60 / statistics.median(durations[1:]), "curve": curve}
+    set_seed(0)
+    lm, records, ticks = load_lm(MODEL, dtype="fp32"), _records(data, long=limit > 32), []
+    train = _fastlm if who == "fastlm" else _trl
+    train(lm, records[:935], steps, limit, lambda: ticks.append(time.perf_counter()))
+    return {"steps/min": 60 / statistics.median(later - earlier for earlier, later in pairwise(ticks[1:]))}
 
 
 def grpo(data: str, repeats: int) -> None:
@@ -83,24 +75,3 @@ def grpo(data: str, repeats: int) -> None:
         job = {"job": "rewards.grpo_job", "data": data, "limit": limit, "steps": steps}
         print(f"up to {limit} tokens\n")
         compare(in_turn(turns, {who: job | {"who": who} for who in ("fastlm", "trl")}), "steps/min", "trl")
-
-
-def _plot(curves: dict[str, list[tuple[float, float]]], file: str) -> None:
-    from matplotlib import pyplot as plt
-
-    figure, panel = plt.subplots(figsize=(6, 3), layout="constrained")
-    for label, curve in curves.items():
-        panel.plot(*zip(*curve), marker="o", label=label)
-    panel.set(xlabel="Seconds of training", ylabel="Held-out greedy F1")
-    panel.legend(frameon=False)
-    figure.savefig(file, dpi=110)
-
-
-def grpo_learning(data: str, repeats: int) -> None:
-    "held-out greedy F1 over 30 steps, on two seeds and on one for TRL; draws reward_against_time.png"
-    job = {"job": "rewards.grpo_job", "data": data, "steps": 30, "grade_every": 10}
-    runs = [("fastlm", 0), ("trl", 0), ("fastlm", 1)]
-    curves = {f"{who}, seed {seed}": run(**job, who=who, seed=seed)["curve"] for who, seed in runs}
-    rows = [[name, *(f"{score:.3f} at {seconds:.0f} s" for seconds, score in curve)] for name, curve in curves.items()]
-    table(["", "step 0", "10", "20", "30"], rows)
-    _plot({"fastlm": curves["fastlm, seed 0"], "GRPOTrainer": curves["trl, seed 0"]}, "reward_against_time.png")

@@ -7,20 +7,15 @@ from typing import Any
 from benchmarks.harness import run, table
 
 
-def sampled(data: str, domain: str, sampled_softmax: bool, n_steps: int) -> dict[str, float]:
+def sampled(data: str, sampled_softmax: bool, n_steps: int) -> dict[str, float]:
     from fastai.torch_core import set_seed
 
     from benchmarks.contenders import fastai_ticks, rate
-    from benchmarks.recipe_jobs import openings
     from fastlm import CausalLMDataLoaders, causal_lm_learner
 
     set_seed(0)
-    plays, novels = Path(data, "tinyshakespeare.txt").read_text(), Path(data, "eca-de-queiros")
-    train, valid = (
-        ([plays[:1_000_000]], [plays[-16_000:]])
-        if domain == "Shakespeare"
-        else (sorted((novels / "train").iterdir()), [text[:3000] for text in openings(str(novels))])
-    )
+    plays = Path(data, "tinyshakespeare.txt").read_text()
+    train, valid = [plays[:1_000_000]], [plays[-16_000:]]
     dls, ticks = CausalLMDataLoaders.from_texts(train, "distilgpt2", valid, bs=4, seq_len=128, seed=0), []
     learn = causal_lm_learner(dls, sampled_softmax=sampled_softmax)
     learn.fit_steps(n_steps, cbs=fastai_ticks(ticks))
@@ -34,7 +29,7 @@ def sampled(data: str, domain: str, sampled_softmax: bool, n_steps: int) -> dict
 
 def sampled_softmax(data: str, repeats: int) -> None:
     "the sampled loss beside 300 steps of the exact one, in the same time"
-    job = partial(run, "scaling.sampled", data=data, domain="Shakespeare")
+    job = partial(run, "scaling.sampled", data=data)
     exact, quick = (job(sampled_softmax=flag, n_steps=14)["tokens/s"] for flag in (False, True))
     lengths = {False: 300, True: round(300 * quick / exact)}
     results = {flag: job(sampled_softmax=flag, n_steps=n_steps) for flag, n_steps in lengths.items()}
