@@ -239,6 +239,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'fastlm.data.layouts.Layout.__init__': ('data/layouts.html#layout.__init__', 'fastlm/data/layouts.py'),
                                      'fastlm.data.layouts.Layout.__len__': ('data/layouts.html#layout.__len__', 'fastlm/data/layouts.py'),
                                      'fastlm.data.layouts.Layout.batch': ('data/layouts.html#layout.batch', 'fastlm/data/layouts.py'),
+                                     'fastlm.data.layouts.Layout.counted': ('data/layouts.html#layout.counted', 'fastlm/data/layouts.py'),
                                      'fastlm.data.layouts.Layout.example': ('data/layouts.html#layout.example', 'fastlm/data/layouts.py'),
                                      'fastlm.data.layouts.Layout.grouped': ('data/layouts.html#layout.grouped', 'fastlm/data/layouts.py'),
                                      'fastlm.data.layouts.Layout.in_order': ('data/layouts.html#layout.in_order', 'fastlm/data/layouts.py'),

@@ -78,6 +78,10 @@ class Layout(ABC):
     def lengths(self, rows: np.ndarray) -> np.ndarray:
         "Return the number of inputs in each of `rows`."
 
+    def counted(self, n: int) -> str:
+        "Return `n` with the name of these rows, as in '1 window'."
+        return f"{n:,} {self.unit.removesuffix('s') if n == 1 else self.unit}"
+
     def like(self, stream: Stream, seq_len: int) -> "Layout":
         "Return the same layout of another `stream`."
         return type(self)(stream, seq_len, self.pad_id)

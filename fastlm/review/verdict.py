@@ -403,7 +403,7 @@ def verdict_of(findings: Mapping[str, Finding], evidence: Evidence) -> Verdict:
     if status.get("forgetting") == "a lot":
         remedy = "If it is to stay useful beyond this data, train it with replay=True (--replay)."
         if evidence.replayed:
-            remedy = "Replay was not enough: train less, or give replay the rows that matter to you."
+            remedy = "Replay was not enough: give it the rows that matter to you, or mix general data in."
         return Verdict("forgot", f"{joined} it forgot a lot.", remedy if evidence.same_tokens else None)
     standing += ", and is now a labeller" * is_labeller
     return Verdict(outcome, f"{standing}.", "Review it on more data." if outcome == "unclear" else None)

@@ -214,7 +214,7 @@ class Pace(Callback):
     def _forecast(self) -> str:
         plan, total = self.plan, self.current_fit.total
         about = "about " if total < plan.total else ""  # the clock may still change it
-        steps = f"{about}{total:,} steps of {plan.rows} {self.dls.train.dataset.unit}"
+        steps = f"{about}{total:,} steps of {self.dls.train.dataset.counted(plan.rows)}"
         if total <= plan.per_pass or not plan.n_valid:
             took = duration(total * self._seconds_per_step())
             return f"Training for {steps}, {total / plan.per_pass:.2g} times over the data, will take about {took}."

@@ -177,8 +177,7 @@ def validation_line(learn: Learner, figures: Mapping[str, float]) -> str:
         value = figures[metric.name]
         spoken = metric.spoken(value) if isinstance(metric, Graded) else f"{value:.{3 if name == 'perplexity' else 4}f}"
         parts.append(f"{name} {spoken}")
-    unit = valid.dataset.unit.removesuffix("s") if len(valid.dataset) == 1 else valid.dataset.unit
-    line = f"{', '.join(parts)} ({len(valid.dataset):,} {unit}, seq_len {valid.seq_len})."
+    line = f"{', '.join(parts)} ({valid.dataset.counted(len(valid.dataset))}, seq_len {valid.seq_len})."
     is_quick = train.dataset.has_turns or len(train.dataset.stream) < 20_000_000  # a text has to be read through
     if train.corpus is None and is_quick:  # a split of our own making has no overlap
         line += " " + overlap_of(train.dataset, valid.dataset, train.tokenizer).sentence("the validation data")
