@@ -1,6 +1,7 @@
 """Data flows down the folders, and a folder imports only from those above it."""
 
 import ast
+import json
 import re
 from importlib.util import resolve_name
 from pathlib import Path
@@ -78,3 +79,10 @@ def test_imports_run_one_way(module):
 )
 def test_the_check_sees_every_form_of_import(line):
     assert list(faults("fastlm.tokens.packs", line))
+
+
+def test_a_title_cell_holds_nothing_that_the_site_would_drop():
+    pages = list((Path(__file__).parents[1] / "nbs").rglob("[!.]*.ipynb"))
+    titles = {page.name: "".join(json.loads(page.read_bytes())["cells"][0]["source"]) for page in pages}
+    assert len(titles) > 90
+    assert [name for name, text in titles.items() if not re.fullmatch(r"# .*\n\n> .*(\n+- \w+: .*)*", text)] == []
