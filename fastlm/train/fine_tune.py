@@ -35,6 +35,9 @@ from .loop import Steps
 from .metrics import Graded, grader_of
 
 # %% ../../nbs/train/14_fine_tune.ipynb #44080a1d
+_LONGEST = 1500  # steps of a pretrained model, unless one pass has more
+
+
 @dataclass
 class Plan:
     "The steps of a run, before the clock and validation have their say."
@@ -57,7 +60,7 @@ def plan_for(n_train: int, n_valid: int, rows: int, is_new: bool, is_graded: boo
         rows *= math.ceil(16 / rows)  # its batches accumulate, so this takes no more memory
     rows = _rows_per_step(n_train, rows)
     per_pass = math.ceil(n_train / rows)
-    most_passes = max(1, round((5000 if is_new else 1500) / per_pass))
+    most_passes = max(1, round((5000 if is_new else _LONGEST) / per_pass))
     if not n_valid:
         total = per_pass * min(most_passes, 20 if is_new else 6 if has_labels else 4 if is_graded else 2)
         return Plan(rows, per_pass, total, total, 0)
@@ -90,7 +93,8 @@ class AveragedWeights(Callback):
     def _update(self) -> None:
         step = self.current_fit.done
         n_new = step - self.averaged_at
-        self.average.average_in(n_new / (n_new + 0.3 * self.averaged_at), self.start, self.share)
+        weight = n_new / (n_new + 0.3 * self.averaged_at) if step < self.current_fit.total else 1.0
+        self.average.average_in(weight, self.start, self.share)
         self.averaged_at = step
 
     def _swap(self) -> None:
@@ -103,11 +107,9 @@ class AveragedWeights(Callback):
             self._update()
 
     def before_validate(self) -> None:
-        fit = self.current_fit
-        if fit.done < fit.total:
-            if fit.done > self.averaged_at:
-                self._update()
-            self._swap()
+        if self.current_fit.done > self.averaged_at:
+            self._update()
+        self._swap()
 
     def after_epoch(self) -> None:
         if self.is_swapped:
@@ -272,10 +274,12 @@ def judged(learn: Learner) -> Iterator[None]:
         learn.metrics, learn.dls.loaders[1] = metrics, valid
 
 
-def _share_of_the_way(learn: Learner) -> float:
+def _share_of_the_way(learn: Learner, plan: Plan) -> float:
     past = learn.lm.provenance
-    keeps_start = not (past.new or past.moved or past.task.has_one_answer) and learn.dls.train.dataset.n_sides == 1
-    return 0.75 if keeps_start else 1.0
+    has_no_start = past.new or past.moved
+    is_narrow = past.task.has_one_answer or learn.dls.train.dataset.n_sides == 2
+    is_large = plan.per_pass > _LONGEST
+    return 1.0 if has_no_start or is_narrow or is_large else 0.75
 
 
 def _rows_in_time(learn: Learner, valid: TokenLoader, n_rows: int, seconds: float) -> int:
@@ -303,7 +307,7 @@ def fine_tune_by_itself(learn: Learner, rows: int, minutes: float | None, every:
         if best:
             best.began = began
             earliest = max(plan.per_pass, 200 if is_new else 0)  # a new model rests on plateaus
-            cbs += [best, AveragedWeights(learn.lm.model, _share_of_the_way(learn), plan.every)]
+            cbs += [best, AveragedWeights(learn.lm.model, _share_of_the_way(learn, plan), plan.every)]
             cbs.append(StopWhenStalled(best, earliest, plan.patience))
         else:
             notice("Nothing validates, so the length comes from the size of the data, and the last weights are kept.")

@@ -128,6 +128,15 @@ def test_minutes_end_on_time_with_the_rate_decayed(tok, base, ticking):
     assert learn.recorder.lrs[-1] < 0.1 * max(learn.recorder.lrs)
 
 
+def test_a_run_that_reaches_its_end_still_stays_near_its_start(tok, base, ticking):
+    dls = CausalLMDataLoaders.from_texts([" ".join(LINES[:60] * 9)], tok, LINES[60:], bs=2, seq_len=16)
+    learn, last = tuner(dls, base, lr=3e-3, cbs=ticking()), {}
+    start = weights(learn)
+    learn.fine_tune(minutes=1, valid_every=1000, cbs=Callback(after_train=lambda _: last.update(weights(learn))))
+    torch.testing.assert_close(weights(learn), {name: start[name].lerp(last[name], 0.75) for name in start})
+    assert not same(last, start)
+
+
 @pytest.mark.parametrize("minutes", [None, 0.5])
 def test_a_resumed_run_is_the_same_run(tok, base, minutes, ticking):
     def run(folder, *cbs):
