@@ -22,12 +22,13 @@ def _train(learn: CausalLMLearner, epochs: int | None, minutes: float | None = N
     elif epochs:
         learn.fit_one_cycle(epochs)
     seconds = time.perf_counter() - start
+    cost = {"seconds": seconds, "steps": len(learn.recorder.losses) if epochs != 0 else 0}
     if epochs is not None:
-        return {"seconds": seconds, "validating": ""}
+        return cost | {"validating": ""}
     n_validations = len(learn.recorder.rows) + 1  # one is before the first step
     start = time.perf_counter()
     learn.validate()  # on all the rows, so this is an upper bound
-    return {"seconds": seconds, "validating": n_validations * (time.perf_counter() - start) / seconds}
+    return cost | {"validating": n_validations * (time.perf_counter() - start) / seconds}
 
 
 def _corpus(data: str, language: str) -> str:
@@ -54,8 +55,8 @@ def _race(name: str, job: partial[Result]) -> None:
     for epochs in (1, 2, 4, None):
         result = job(epochs=epochs)
         figures = [base["loss"] - result["loss"], result["outside"] - base["outside"]]
-        rows.append([epochs or "fine_tune", *figures, result["seconds"], result["validating"]])
-    table([name, "gain", "forgetting", "seconds", "share validating"], rows)
+        rows.append([epochs or "fine_tune", *figures, result["steps"], result["seconds"], result["validating"]])
+    table([name, "gain", "forgetting", "steps", "seconds", "share validating"], rows)
 
 
 def _text(data: str, model: str, language: str, kb: int) -> None:
