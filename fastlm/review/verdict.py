@@ -207,9 +207,10 @@ def length(evidence: Evidence) -> Finding | None:
 def _only_gives_labels(evidence: Evidence) -> bool:
     "Return whether a model that was tuned on labels now answers the base's own questions as briefly as a label."
     references = [example.reference for example in evidence.tasks.examples]
-    if not evidence.before or not evidence.after.own_answers or not are_labels(references):
+    labels = evidence.tasks.labels or (references if are_labels(references) else [])
+    if not evidence.before or not evidence.after.own_answers or not labels:
         return False
-    longest = max(len(str(label).split()) for label in references)
+    longest = max(len(str(label).split()) for label in labels)
 
     def n_brief(results: Results) -> int:
         return sum(answer.ended and len(answer.text.split()) <= longest for answer in results.own_answers)

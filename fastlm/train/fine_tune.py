@@ -23,6 +23,7 @@ from fastai.callback.schedule import ParamScheduler, SchedNo
 from fastai.learner import Learner
 from fastcore.foundation import L
 
+from ..data.examples import examples_in
 from ..data.layouts import IGNORE, Layout, Selection
 from ..data.loader import TokenLoader
 from ..models.vocabulary import Model
@@ -54,22 +55,22 @@ def _rows_per_step(n_rows: int, asked: int) -> int:
     return min(asked, max(1, n_rows // 10 // world_size()) * world_size())
 
 
-def plan_for(n_train: int, n_valid: int, rows: int, is_new: bool, is_graded: bool, has_labels: bool = False) -> Plan:
-    "Return the plan for so many training and validation rows, where the learner's own steps have `rows`."
-    if has_labels:
+def plan_for(n_train: int, n_valid: int, rows: int, is_new: bool, is_graded: bool, is_exact: bool = False) -> Plan:
+    "Return the plan for a learner whose own steps have `rows`. `is_exact` says that a question has one right answer."
+    if is_exact:
         rows *= math.ceil(16 / rows)  # its batches accumulate, so this takes no more memory
     rows = _rows_per_step(n_train, rows)
     per_pass = math.ceil(n_train / rows)
     most_passes = max(1, round((5000 if is_new else _LONGEST) / per_pass))
     if not n_valid:
-        total = per_pass * min(most_passes, 20 if is_new else 6 if has_labels else 4 if is_graded else 2)
+        total = per_pass * min(most_passes, 20 if is_new else 6 if is_exact else 4 if is_graded else 2)
         return Plan(rows, per_pass, total, total, 0)
     total = per_pass * (most_passes if is_new else min(most_passes, max(20, 200 // per_pass)))
     cost = 8 if is_graded else 4  # the training rows that pay for one validation row
     n_valid = min(n_valid, 256, max(16, math.ceil(1.25 * n_train / cost)))
     every = max(5, math.ceil(cost * n_valid / rows), min(per_pass // 2, total // 10))
     patience = 2 * every
-    if has_labels:
+    if is_exact:
         every = patience = max(every, min(3 * per_pass, 250))
     return Plan(rows, per_pass, total, every, n_valid, patience)
 
@@ -254,20 +255,25 @@ class TokenDropout(Callback):
         self.learn.xb, self.learn.yb = (x.gather(1, order),), (y.gather(1, order),)
 
 # %% ../../nbs/train/14_fine_tune.ipynb #59e09ee4
-def _has_labels(learn: Learner) -> bool:
-    return bool(learn.lm.provenance.task.labels) and learn.dls.train.dataset.kind == "chats"
+def _is_exact(learn: Learner) -> bool:
+    return learn.lm.provenance.task.has_one_answer and learn.dls.train.dataset.kind == "chats"
+
+
+def _grade_for(learn: Learner) -> Graded:
+    "Return the metric for labels or JSON, with room for answers somewhat longer than those of training."
+    task = learn.lm.provenance.task
+    answers = task.labels or [example.reference or "" for example in examples_in(learn.dls.train.dataset, 200)]
+    longest = max(len(learn.tokenizer.tokenize(answer)) for answer in answers)
+    return Graded(task.grader_for(answers), n=256, choices=False, max_new_tokens=longest + max(8, longest // 4))
 
 
 @contextmanager
 def judged(learn: Learner) -> Iterator[None]:
-    "Give `learn` the task of its data, and a grade to choose by if that has labels. Put its metrics back afterwards."
+    "Give `learn` the task of its data, and a grade to choose by if that is exact. Put its metrics back afterwards."
     metrics, valid, provenance = learn.metrics, learn.dls.valid, learn.lm.provenance
     provenance.task = provenance.task.after_fit_on(learn.dls.train, grader_of(learn))
-    if _has_labels(learn) and not grader_of(learn):
-        labels = provenance.task.labels
-        room = max(len(learn.tokenizer.tokenize(label)) for label in labels) + 8
-        grade = Graded(provenance.task.grader_for(labels), n=256, choices=False, max_new_tokens=room)
-        learn.metrics = [*metrics, grade]
+    if _is_exact(learn) and not grader_of(learn):
+        learn.metrics = [*metrics, _grade_for(learn)]
     try:
         yield
     finally:
@@ -294,8 +300,8 @@ def fine_tune_by_itself(learn: Learner, rows: int, minutes: float | None, every:
     "Train `learn`, whose own steps have `rows`, validating `every` so many if given. `options` go to `fit`."
     train, valid, began = learn.dls.train, learn.dls.valid, time.perf_counter()
     with judged(learn):
-        is_new, is_graded, has_labels = learn.lm.provenance.new, bool(grader_of(learn)), _has_labels(learn)
-        plan = plan_for(len(train.dataset), len(valid.dataset), rows, is_new, is_graded, has_labels)
+        is_new, is_graded, is_exact = learn.lm.provenance.new, bool(grader_of(learn)), _is_exact(learn)
+        plan = plan_for(len(train.dataset), len(valid.dataset), rows, is_new, is_graded, is_exact)
         plan.every = every or plan.every
         if minutes and plan.n_valid:
             plan.n_valid = _rows_in_time(learn, valid, plan.n_valid, 0.1 * 60 * minutes)
@@ -311,7 +317,7 @@ def fine_tune_by_itself(learn: Learner, rows: int, minutes: float | None, every:
             cbs.append(StopWhenStalled(best, earliest, plan.patience))
         else:
             notice("Nothing validates, so the length comes from the size of the data, and the last weights are kept.")
-        if has_labels:
+        if is_exact and learn.lm.provenance.task.labels:  # JSON may copy any word of its question
             cbs.append(TokenDropout(train.dataset, first=plan.per_pass))
         cbs.append(ParamScheduler({"mom": SchedNo(learn.moms[0], learn.moms[0])}))
         learn.fit(1, **options | {"cbs": [*cbs, *L(options.get("cbs"))]})

@@ -11,6 +11,7 @@ from helpers import TEXT, WORDS, config, write
 
 from fastlm import GRPO, CausalLMDataLoaders, causal_lm_learner, load_lm, train_tokenizer
 from fastlm.cli.main import main
+from fastlm.data.examples import examples_in
 
 ANIMALS = {"cat": "sat", "dog": "ran", "owl": "sang", "tree": "late"}
 pytestmark = pytest.mark.parametrize("seed", [0, 1])
@@ -241,6 +242,9 @@ def test_a_labeller_is_called_that(bases, seed):
     review = learn.review()
     check(review, "better", ["forgot|for longer"])
     assert "labeller" in review.verdict
+    one_of_each = {example.reference: example.question for example in examples_in(learn.dls.valid_ds)}
+    rows = [{"question": question, "answer": label} for label, question in one_of_each.items()]
+    assert "labeller" in " ".join(learn.review(rows).findings)
 
 
 def test_what_is_copied_from_the_prompt_is_no_reciting(bases, seed):

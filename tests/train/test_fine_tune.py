@@ -70,6 +70,14 @@ def test_labels_are_chosen_by_their_grade(tok, base):
     assert [metric.name for metric in learn.metrics] == ["accuracy", "perplexity"]
 
 
+def test_json_is_chosen_by_its_grade(tok, base):
+    rows = [{"question": f"cat {i}", "answer": {"a": i}} for i in range(8)]
+    learn = tuner(CausalLMDataLoaders.from_chats(rows, tok, rows[:4], seq_len=64), base)
+    learn.fine_tune()
+    assert not learn.lm.provenance.task.labels
+    assert learn.grade().mean == max(row["same_json"] for row in learn.recorder.rows) > 0
+
+
 def test_steps_on_labels_accumulate_to_sixteen_rows(tok, base, capsys):
     dls, sizes = CausalLMDataLoaders.from_chats(LABELLED * 3, tok, valid_pct=0, bs=4, seq_len=64), set()
     tuner(dls, base).fine_tune(cbs=Callback(after_pred=lambda cb: sizes.add(len(cb.xb[0]))))
