@@ -2523,6 +2523,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'fastlm.train.fine_tune.fine_tune_by_itself': ( 'train/fine_tune.html#fine_tune_by_itself',
                                                                                         'fastlm/train/fine_tune.py'),
                                         'fastlm.train.fine_tune.judged': ('train/fine_tune.html#judged', 'fastlm/train/fine_tune.py'),
+                                        'fastlm.train.fine_tune.objective_in_time': ( 'train/fine_tune.html#objective_in_time',
+                                                                                      'fastlm/train/fine_tune.py'),
                                         'fastlm.train.fine_tune.plan_for': ('train/fine_tune.html#plan_for', 'fastlm/train/fine_tune.py'),
                                         'fastlm.train.fine_tune.rate_factor': ( 'train/fine_tune.html#rate_factor',
                                                                                 'fastlm/train/fine_tune.py'),

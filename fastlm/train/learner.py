@@ -62,7 +62,7 @@ from ..tokens.tokenizers import Tokenizer, same_vocabulary
 from .best_weights import BestWeights
 from .export import EXPORT_FORMAT, describe_learner, empty_loaders, export_learner
 from .fastai_callbacks import Callbacks, adapt_callback
-from .fine_tune import fine_tune_by_itself, judged
+from .fine_tune import fine_tune_by_itself, judged, objective_in_time
 from .inspection import base_of, batches_to_gather, show_group, subject_of, summary_of, worst_passages
 from .loop import Steps, check_processes_agree, run_batches, run_fit, validate_on
 from .metrics import Graded, TokenMetric, Validation, grader_of, token_metrics
@@ -285,7 +285,9 @@ class CausalLMLearner(Learner):
         if epochs is None:
             self.unfreeze()
             rows = self._rows_per_step(Callbacks([*self.cbs, *L(options.get("cbs")).map(adapt_callback)]))
-            return fine_tune_by_itself(self, rows, minutes, valid_every, {"lr": base_lr} | options)
+            objective = self.objective if needs_logits(self) else objective_in_time(self, minutes)
+            with temporary_attrs(self, objective=objective):
+                return fine_tune_by_itself(self, rows, minutes, valid_every, {"lr": base_lr} | options)
 
         def rates() -> tuple[Rates, Rates]:
             "Return the rates of the frozen and of the unfrozen phase. Resuming may change `self.lr` between them."

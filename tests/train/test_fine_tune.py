@@ -136,6 +136,17 @@ def test_minutes_end_on_time_with_the_rate_decayed(tok, base, ticking):
     assert learn.recorder.lrs[-1] < 0.1 * max(learn.recorder.lrs)
 
 
+@pytest.mark.parametrize(("minutes", "width", "is_sampled"), [(0.01, 8, True), (0.01, 64, False), (0.5, 8, False)])
+def test_the_softmax_is_sampled_for_a_large_head_and_little_time(tok, ticking, minutes, width, is_sampled):
+    dls = CausalLMDataLoaders.from_texts([" ".join(LINES[:60] * 9)], tok, LINES[60:], bs=2, seq_len=16)
+    first = learner(dls, settings={"n_layer": 1, "n_embd": width})
+    first.fit_steps(1)
+    learn = tuner(dls, first.save_pretrained("base"), cbs=ticking())
+    learn.fine_tune(minutes=minutes)
+    assert learn.lm.provenance.settings["sampled_softmax"] == is_sampled
+    assert learn.objective.sampler is None
+
+
 def test_a_run_that_reaches_its_end_still_stays_near_its_start(tok, base, ticking):
     dls = CausalLMDataLoaders.from_texts([" ".join(LINES[:60] * 9)], tok, LINES[60:], bs=2, seq_len=16)
     learn, last = tuner(dls, base, lr=3e-3, cbs=ticking()), {}
