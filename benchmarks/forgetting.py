@@ -2,7 +2,6 @@
 
 import time
 from functools import partial
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +96,7 @@ NEW_COMPLAINTS = ["My card was declined.", "How do I return this item?", "I cann
 NEW_COMPLAINTS += ["The website is down.", "My voucher does not work.", "I got the wrong size."]
 
 
-def sentence_job(data: str, lora: int | None, replay: bool) -> Result:
+def sentence_job(data: str, replay: bool) -> Result:
     from fastai.torch_core import set_seed
 
     from fastlm import CausalLMDataLoaders, causal_lm_learner
@@ -105,7 +104,7 @@ def sentence_job(data: str, lora: int | None, replay: bool) -> Result:
     set_seed(0)
     rows = [{"question": question, "answer": SUPPORT} for question in COMPLAINTS]
     dls = CausalLMDataLoaders.from_chats(rows[:8], MODEL, rows[8:], seed=0)
-    learn = causal_lm_learner(dls, lora=lora, replay=replay)
+    learn = causal_lm_learner(dls, replay=replay)
     learn.fine_tune()
     general = [row["prompt"][0]["content"] for row in instructions(data)[935:1045]]
     result = {}
@@ -117,11 +116,9 @@ def sentence_job(data: str, lora: int | None, replay: bool) -> Result:
 
 def one_sentence(data: str, repeats: int) -> None:
     "which questions get the one sentence that fine_tune() taught: with its blending alone, and with replay"
-    keys, rows = ["new complaints", "general questions"], []
-    for lora, replay in product((None, 8), (False, True)):
-        result = run("forgetting.sentence_job", data=data, lora=lora, replay=replay)
-        rows.append([lora, replay, *(result[key] for key in keys)])
-    table(["lora", "replay", *keys], rows)
+    keys = ["new complaints", "general questions"]
+    results = {replay: run("forgetting.sentence_job", data=data, replay=replay) for replay in (False, True)}
+    table(["replay", *keys], [[replay, *(result[key] for key in keys)] for replay, result in results.items()])
 
 
 def student_job(data: str, teacher: str | None, steps: int = 100) -> Result:
