@@ -55,10 +55,10 @@ class Job:
     def tick(self) -> None:
         self.ticks.append(mark())
 
-    def rows(self, valid: bool = False) -> torch.Tensor:
-        "The first 90% of the tokens, or the rest, in full rows."
+    def rows(self) -> torch.Tensor:
+        "The first 90% of the tokens, in full rows."
         ids = torch.tensor(self.tokenizer.encode(self.file.read_text(), verbose=False))
-        ids = ids[round(0.9 * len(ids)) :] if valid else ids[: round(0.9 * len(ids))]
+        ids = ids[: round(0.9 * len(ids))]
         return ids[: len(ids) // self.seq_len * self.seq_len].view(-1, self.seq_len)
 
     def hf_options(self) -> dict[str, Any]:
@@ -75,7 +75,6 @@ class Job:
             "output_dir": "out",
             "max_steps": self.steps,
             "per_device_train_batch_size": self.bs,
-            "per_device_eval_batch_size": self.bs,
             "learning_rate": self.lr,
             "save_strategy": "no",
             "report_to": [],
@@ -100,26 +99,19 @@ def fastai_ticks(ticks: list[Any], steps: int | None = None) -> Any:
     return Callback(after_batch=after_batch)
 
 
-def fastlm_learner(job: Job) -> Any:
+def fastlm(job: Job) -> None:
     from fastlm import CausalLMDataLoaders, causal_lm_learner
 
     dls = CausalLMDataLoaders.from_file(job.file, job.tokenizer, bs=job.bs, seq_len=job.seq_len, seed=0)
-    return causal_lm_learner(dls, job.model, precision=job.precision, **job.options)
-
-
-def fastlm(job: Job) -> None:
-    fastlm_learner(job).fit_steps(job.steps, job.lr, cbs=fastai_ticks(job.ticks, job.steps))
-
-
-def hf_trainer(job: Job) -> Any:
-    from transformers import Trainer, TrainingArguments
-
-    rows = [{"input_ids": row, "labels": row} for row in job.rows()]
-    return Trainer(args=TrainingArguments(**job.hf_arguments()), train_dataset=rows, **job.hf_options())
+    learn = causal_lm_learner(dls, job.model, precision=job.precision, **job.options)
+    learn.fit_steps(job.steps, job.lr, cbs=fastai_ticks(job.ticks, job.steps))
 
 
 def trainer(job: Job) -> None:
-    hf_trainer(job).train()
+    from transformers import Trainer, TrainingArguments
+
+    rows = [{"input_ids": row, "labels": row} for row in job.rows()]
+    Trainer(args=TrainingArguments(**job.hf_arguments()), train_dataset=rows, **job.hf_options()).train()
 
 
 def trl(job: Job) -> None:
@@ -162,15 +154,10 @@ def rate(ticks: list[Any], tokens: int) -> float:
     return tokens / statistics.median(durations(ticks[WARM_UP - 1 :]))
 
 
-def train(who: str, validate: bool = False, **settings: Any) -> dict[str, float]:
+def train(who: str, **settings: Any) -> dict[str, float]:
     job = Job(**settings)
     globals()[who](job)
-    result = {"tokens/s": rate(job.ticks, job.bs * job.seq_len)}
-    result["seconds"] = sum(durations(job.ticks)) * job.steps / (job.steps - 1)
-    if validate:
-        job.options = {}
-        result["loss"] = fastlm_learner(job).validate()[0]
-    return result
+    return {"tokens/s": rate(job.ticks, job.bs * job.seq_len)}
 
 
 def limit(precision: str = "fp32", seq_len: int = 256) -> dict[str, float]:
@@ -185,6 +172,5 @@ def limit(precision: str = "fp32", seq_len: int = 256) -> dict[str, float]:
     layers, width, vocabulary = config.n_layer, config.n_embd, config.vocab_size
     return {
         "GFLOP/s": flops / 1e9,
-        "usual GFLOP/s": 2 * size**3 / statistics.median(durations(ticks)) / 1e9,
         "tokens/s": flops / (6 * (12 * layers * width**2 + vocabulary * width) + 12 * layers * width * seq_len),
     }
