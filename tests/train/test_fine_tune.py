@@ -41,7 +41,7 @@ def test_it_stops_by_itself_and_ends_on_its_best_weights(dls, base, options, cap
     losses = valid_losses(learn)
     assert learn.validate()[0] == pytest.approx(min(losses))
     assert min(losses) < before
-    assert learn.recorder.rows[-1]["step"] < plan_for(len(dls.train_ds), 9, dls.bs, False, False).total
+    assert learn.recorder.rows[-1]["step"] < plan_for(len(dls.train_ds), 9, dls.bs).total
     best_step = learn.recorder.rows[losses.index(min(losses))]["step"]
     assert f"kept the weights of step {best_step}: from validation loss {before:.4f}" in capsys.readouterr().err
 
@@ -53,6 +53,13 @@ def test_it_never_ends_worse_than_it_began(dls, base, epochs, capsys):
     learn.fine_tune(epochs)
     assert same(weights(learn), before)
     assert "No weights validated better" in capsys.readouterr().err
+
+
+def test_with_validations_far_apart_it_waits_for_two(dls, base):
+    learn = tuner(dls, base, lr=1e-9)
+    every = 3 * plan_for(len(dls.train_ds), len(dls.valid_ds), dls.bs).every
+    learn.fine_tune(valid_every=every)
+    assert [row["step"] for row in learn.recorder.rows] == [every, 2 * every, 3 * every]
 
 
 def test_with_nothing_to_validate_it_chooses_the_length_alone(tok, base, capsys):
@@ -137,13 +144,14 @@ def test_minutes_end_on_time_with_the_rate_decayed(tok, base, ticking):
 
 
 @pytest.mark.parametrize(("minutes", "width", "is_sampled"), [(0.01, 8, True), (0.01, 64, False), (0.5, 8, False)])
-def test_the_softmax_is_sampled_for_a_large_head_and_little_time(tok, ticking, minutes, width, is_sampled):
+def test_the_softmax_is_sampled_for_a_large_head_and_little_time(tok, ticking, capsys, minutes, width, is_sampled):
     dls = CausalLMDataLoaders.from_texts([" ".join(LINES[:60] * 9)], tok, LINES[60:], bs=2, seq_len=16)
     first = learner(dls, settings={"n_layer": 1, "n_embd": width})
     first.fit_steps(1)
     learn = tuner(dls, first.save_pretrained("base"), cbs=ticking())
     learn.fine_tune(minutes=minutes)
     assert learn.lm.provenance.settings["sampled_softmax"] == is_sampled
+    assert ("sampled softmax" in capsys.readouterr().err) == is_sampled
     assert learn.objective.sampler is None
 
 
