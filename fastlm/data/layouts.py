@@ -78,9 +78,10 @@ class Layout(ABC):
     def lengths(self, rows: np.ndarray) -> np.ndarray:
         "Return the number of inputs in each of `rows`."
 
-    def counted(self, n: int) -> str:
-        "Return `n` with the name of these rows, as in '1 window'."
-        return f"{n:,} {self.unit.removesuffix('s') if n == 1 else self.unit}"
+    def counted(self, n: int, adjective: str = "") -> str:
+        "Return `n` with the name of these rows, as in '1 window' or '2 held-out windows'."
+        unit = self.unit.removesuffix("s") if n == 1 else self.unit
+        return f"{n:,} {adjective} {unit}" if adjective else f"{n:,} {unit}"
 
     def like(self, stream: Stream, seq_len: int) -> "Layout":
         "Return the same layout of another `stream`."

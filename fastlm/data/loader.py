@@ -200,7 +200,7 @@ class TokenLoader(TfmdDL):
 
     def __repr__(self) -> str:
         layout = self.dataset
-        return f"{len(layout):,} {layout.unit} ({len(layout.stream):,} tokens) in {len(self):,} batches"
+        return f"{layout.counted(len(layout))} ({len(layout.stream):,} tokens) in {len(self):,} batches"
 
     def fit_context(self, context: int | None) -> None:
         "Refuse a `seq_len` that was asked for and is past `context`; lower a default one."

@@ -200,14 +200,18 @@ def _extremes(subject: Subject, evidence: Evidence) -> tuple[list[Score], list[S
     return most, least
 
 
+def _were(n: int) -> str:
+    return "1 was" if n == 1 else f"{n:,} were"
+
+
 def _scope(subject: Subject, evidence: Evidence) -> str:
     layout, tasks = subject.held_out, evidence.tasks
     total = n_records(layout) if layout.has_turns else len(layout)
-    counts = [f"{len(tasks.examples):,} were answered"] * bool(tasks.examples)
+    counts = [f"{_were(len(tasks.examples))} answered"] * bool(tasks.examples)
     if tasks.rows:
         n_tokens = int(evidence.after.rows.n_tokens.sum())
-        counts.append(f"{len(tasks.rows):,} were scored ({n_tokens:,} tokens, seq_len {layout.seq_len})")
-    scope = f"Of {total:,} held-out {layout.unit}, {' and '.join(counts)}."
+        counts.append(f"{_were(len(tasks.rows))} scored ({n_tokens:,} tokens, seq_len {layout.seq_len})")
+    scope = f"Of {layout.counted(total, 'held-out')}, {' and '.join(counts)}."
     if tasks.labels and tasks.examples:
         scope += f" Answers were held to the {len(tasks.labels)} labels of training."
     if evidence.grades_after and evidence.grades_after.unanswered:

@@ -192,7 +192,8 @@ class CardRecord(Callback):
         if not fit or is_finding_lr(self.learn) or not hasattr(self.learn, "recorder") or not self.recorder.lrs:
             return
         for split, dl in zip(["training", "validation"], self.dls.loaders):
-            self.lm.provenance.data[split] = f"{len(dl.dataset):,} {dl.dataset.unit}, {len(dl.dataset.stream):,} tokens"
+            layout = dl.dataset
+            self.lm.provenance.data[split] = f"{layout.counted(len(layout))}, {len(layout.stream):,} tokens"
         self.lm.provenance.continued = not self.lm.provenance.new
         settings = self.lm.provenance.settings
         settings |= {
