@@ -2060,6 +2060,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                      'fastlm.tokens.packs.Pack.__init__': ('tokens/packs.html#pack.__init__', 'fastlm/tokens/packs.py'),
                                      'fastlm.tokens.packs.Pack.__reduce__': ('tokens/packs.html#pack.__reduce__', 'fastlm/tokens/packs.py'),
                                      'fastlm.tokens.packs.Pack.checked': ('tokens/packs.html#pack.checked', 'fastlm/tokens/packs.py'),
+                                     'fastlm.tokens.packs.Pack.checksums': ('tokens/packs.html#pack.checksums', 'fastlm/tokens/packs.py'),
                                      'fastlm.tokens.packs.Pack.record': ('tokens/packs.html#pack.record', 'fastlm/tokens/packs.py'),
                                      'fastlm.tokens.packs.Pack.verify': ('tokens/packs.html#pack.verify', 'fastlm/tokens/packs.py'),
                                      'fastlm.tokens.packs.PackWriter': ('tokens/packs.html#packwriter', 'fastlm/tokens/packs.py'),

@@ -38,12 +38,12 @@ KEYS = np.dtype([("question", "<u8"), ("answer", "<u8")])
 ENTRY = np.dtype([("key", "S16"), ("origin", "S16"), ("start", "<i8"), ("end", "<i8"), ("crc", "<u4")])
 
 
-def _crc(file: IO[bytes], size: int) -> int:
-    "Return the CRC of the first `size` bytes, by plain reads, which unlike a mapping leave nothing resident."
-    file.seek(0)
+def _crc(file: IO[bytes], start: int, end: int) -> int:
+    "Return the CRC of the bytes from `start` to `end`, by plain reads, which unlike a mapping leave nothing resident."
+    file.seek(start)
     crc = 0
-    for start in range(0, size, 1 << 20):
-        crc = zlib.crc32(file.read(min(1 << 20, size - start)), crc)
+    for place in range(start, end, 1 << 20):
+        crc = zlib.crc32(file.read(min(1 << 20, end - place)), crc)
     return crc
 
 # %% ../../nbs/tokens/03_packs.ipynb #e89d1190
@@ -96,7 +96,7 @@ class PackWriter:
         file.write(np.array(self.record_ends, "<i8").tobytes())
         self.documents.seek(0)
         shutil.copyfileobj(self.documents, file)
-        body_crc = _crc(file, file.tell())
+        body_crc = _crc(file, 0, file.tell())
         footer = json.dumps(
             {
                 "dtype": self.dtype.str,
@@ -180,13 +180,20 @@ class Pack:
         first, last = int(ends[document - 1]) if document else 0, int(ends[document])
         return self.map[self.tokens.nbytes + first : self.tokens.nbytes + last]
 
+    def checksums(self, spans: np.ndarray) -> np.ndarray:
+        "Return a checksum of the tokens in each row (start, end) of `spans`, with their number in its high bits."
+        width = self.tokens.itemsize
+        with open(self.path, "rb") as file:
+            crcs = (_crc(file, int(start) * width, int(end) * width) for start, end in spans)
+            return np.fromiter(crcs, np.uint64) | (spans[:, 1] - spans[:, 0]).astype(np.uint64) << np.uint64(32)
+
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return Pack, (self.path,)
 
     def verify(self) -> None:
         "Check every byte against the checksum."
         with open(self.path, "rb") as file:
-            if _crc(file, self.body) != self.crc:
+            if _crc(file, 0, self.body) != self.crc:
                 raise DamagedPack(self.path)
 
     def checked(self) -> "Pack":

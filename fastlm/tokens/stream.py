@@ -7,7 +7,6 @@ __all__ = ['StreamInfo', 'each_between', 'Stream', 'group_keys', 'is_among', 'sp
 
 # %% ../../nbs/tokens/04_stream.ipynb #656244b8
 import hashlib
-import zlib
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -133,10 +132,7 @@ class Stream:
             if len(pack.keys):
                 keys[mine] = pack.keys[table[mine, 1]]
             else:
-                sums = (
-                    zlib.crc32(pack.tokens[start:end].data) | int(end - start) << 32 for start, end in table[mine, 2:]
-                )
-                keys["question"][mine] = keys["answer"][mine] = np.fromiter(sums, np.uint64)
+                keys["question"][mine] = keys["answer"][mine] = pack.checksums(table[mine, 2:])
         return keys
 
     def n_bytes(self) -> int:
