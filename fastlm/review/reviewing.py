@@ -207,7 +207,9 @@ def _were(n: int) -> str:
 def _scope(subject: Subject, evidence: Evidence) -> str:
     layout, tasks = subject.held_out, evidence.tasks
     total = n_records(layout) if layout.has_turns else len(layout)
-    counts = [f"{_were(len(tasks.examples))} answered"] * bool(tasks.examples)
+    counts = []
+    if tasks.examples:
+        counts.append(f"{_were(len(tasks.examples))} answered")
     if tasks.rows:
         n_tokens = int(evidence.after.rows.n_tokens.sum())
         counts.append(f"{_were(len(tasks.rows))} scored ({n_tokens:,} tokens, seq_len {layout.seq_len})")

@@ -183,9 +183,10 @@ class Pack:
     def checksums(self, spans: np.ndarray) -> np.ndarray:
         "Return a checksum of the tokens in each row (start, end) of `spans`, with their number in its high bits."
         width = self.tokens.itemsize
-        with open(self.path, "rb") as file:
-            crcs = (_crc(file, int(start) * width, int(end) * width) for start, end in spans)
-            return np.fromiter(crcs, np.uint64) | (spans[:, 1] - spans[:, 0]).astype(np.uint64) << np.uint64(32)
+        lengths = (spans[:, 1] - spans[:, 0]).astype(np.uint64)
+        with open(self.path, "rb") as file:  # through the mapping, the whole corpus would become resident
+            crcs = np.fromiter((_crc(file, int(start) * width, int(end) * width) for start, end in spans), np.uint64)
+        return (lengths << np.uint64(32)) | crcs
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return Pack, (self.path,)
