@@ -2116,6 +2116,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'fastlm/tokens/prompts.py'),
                                        'fastlm.tokens.prompts.TemplateEncoder.token_ends': ( 'tokens/prompts.html#templateencoder.token_ends',
                                                                                              'fastlm/tokens/prompts.py'),
+                                       'fastlm.tokens.prompts._written_scaffoldings': ( 'tokens/prompts.html#_written_scaffoldings',
+                                                                                        'fastlm/tokens/prompts.py'),
                                        'fastlm.tokens.prompts.conversation_of': ( 'tokens/prompts.html#conversation_of',
                                                                                   'fastlm/tokens/prompts.py'),
                                        'fastlm.tokens.prompts.without_start_of': ( 'tokens/prompts.html#without_start_of',

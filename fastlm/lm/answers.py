@@ -126,7 +126,8 @@ class Answerer:
         "Prepare to continue an answer that was begun, which then has no scaffolding and keeps a leading space."
         tidy = self.decoder.settings.tidy
         assert tidy is not None
-        tidy.scaffolding = tidy.after_thought = tidy.before_thought = tidy.space = ""
+        tidy.scaffoldings = []
+        tidy.after_thought = tidy.before_thought = tidy.space = ""
 
     def text(self, completion: Completion) -> str:
         return self.choices.chosen(completion) if self.choices else self.decoder.text(completion)[0]

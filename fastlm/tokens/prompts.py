@@ -149,11 +149,20 @@ class PromptEncoder:
         return ids[bisect_right(ends, len(prompt)) :]
 
 # %% ../../nbs/tokens/08_prompts.ipynb #649cc347
+def _written_scaffoldings(template: ChatTemplate, keywords: Options | None) -> list[str]:
+    "Return the scaffolding after each end of the prompt that its first token may hold, longest first."
+    scaffolding = template.scaffolding(keywords)
+    if not scaffolding:
+        return []
+    prompt = template.render(Conversation(EXCHANGE[:1], template_kwargs=keywords), prompt=True)
+    return [prompt[start:] + scaffolding for start in range(len(prompt) + 1)[-16:]]
+
+
 class AnswerCleaner:
     "Takes a template's own words out of what a model wrote."
 
     def __init__(self, template: ChatTemplate, keywords: Options | None = None) -> None:
-        self.scaffolding = template.scaffolding(keywords)
+        self.scaffoldings = _written_scaffoldings(template, keywords)
         special = {token.content for token in template.tokenizer.added_tokens_decoder.values() if token.special}
         self.special = any_of(special - {THINK, END_THINK})
         self.space = " "  # which some templates put after their header
@@ -171,10 +180,10 @@ class AnswerCleaner:
             text = self.special.sub(
                 lambda found: found[0] if found.end() in token_ends else with_escape(found[0]), text
             )
-        if not finished and any(lead.startswith(text) for lead in (self.scaffolding, self.before_thought)):
+        if not finished and any(lead.startswith(text) for lead in (*self.scaffoldings, self.before_thought)):
             return ""
-        if self.scaffolding and text.startswith(self.scaffolding):
-            text = text.removeprefix(self.scaffolding)
+        if scaffolding := next(filter(text.startswith, self.scaffoldings), None):
+            text = text.removeprefix(scaffolding)
         elif self.after_thought and text.startswith(self.before_thought):
             text = THINK + text.removeprefix(self.before_thought).replace(self.after_thought, END_THINK, 1)
             text = text if finished else without_start_of(text, [self.after_thought])

@@ -225,11 +225,12 @@ def test_pairs_that_no_row_can_score_are_refused():
 
 
 @needs_templates
-def test_use_gets_the_prompt_of_training_and_the_answer_alone():
+@pytest.mark.parametrize("thinks", [False, True])
+def test_use_gets_the_prompt_of_training_and_the_answer_alone(thinks):
     n_checked = 0
     for path in (path for path in TEMPLATES if not path.stem.endswith("training")):
         template = path.read_text(encoding="utf-8")
-        record = {"messages": turns("Legs?", "Eight."), "chat_template_kwargs": {"enable_thinking": n_checked % 2 == 0}}
+        record = {"messages": turns("Legs?", "Eight."), "chat_template_kwargs": {"enable_thinking": thinks}}
         try:
             dls = chats([record], tokenizer_for(template), chat_template=template, seq_len=4000)
         except ValueError:
@@ -238,7 +239,13 @@ def test_use_gets_the_prompt_of_training_and_the_answer_alone():
         n_prompt = int((y != -100).nonzero()[0]) + 1
         assert PromptEncoder(in_use).prompt_ids(conversation_of("Legs?")) == x[:n_prompt].tolist(), path.name
         assert PromptEncoder(in_use).answer_ids("Eight.") == y[n_prompt - 1 :].tolist(), path.name
-        assert AnswerCleaner(in_use)(dls.tokenizer.decode(y[n_prompt - 1 : -1])).strip() == "Eight.", path.name
+        written = dls.tokenizer.decode(y[n_prompt - 1 : -1])
+        assert AnswerCleaner(in_use)(written).strip() == "Eight.", path.name
+        by_keyword = AnswerCleaner(dls.train.store.template, record["chat_template_kwargs"])
+        assert by_keyword(written).strip() == "Eight.", path.name
+        for end in range(n_prompt, len(y)):
+            streamed = by_keyword(dls.tokenizer.decode(y[n_prompt - 1 : end]), finished=False)
+            assert "Eight.".startswith(streamed.strip()), path.name
         assert "strftime_now(" not in in_use.text
         n_checked += 1
     assert n_checked > 80
