@@ -56,8 +56,7 @@ def labeller_job(data: str, folder: str) -> Result:
     "Tunes the model on Banking77, since the cost of exact choices depends on how sure a model is."
     from fastlm import CausalLMDataLoaders, causal_lm_learner
 
-    columns = {"user_col": "text", "assistant_col": "category"}
-    dls = CausalLMDataLoaders.from_chats(banking(data, "train_10"), MODEL, valid_pct=0, bs=16, seed=0, **columns)
+    dls = CausalLMDataLoaders.from_labels(banking(data, "train_10"), MODEL, valid_pct=0, bs=16, seed=0)
     learn = causal_lm_learner(dls)
     learn.fit_one_cycle(2)
     return {"model": str(learn.save_pretrained(folder))}

@@ -91,7 +91,7 @@ def large_corpora(data: str, repeats: int) -> None:
 
 def split_job(n: int) -> dict[str, float]:
     from fastlm import CausalLMDataLoaders, train_tokenizer
-    from fastlm.tokens.stream import split_stream
+    from fastlm.tokens.splitting import split_stream
 
     Path("lines.txt").write_text("\n".join(f"Line {i % (n - n // 10)}" for i in range(n)))  # a tenth are copies
     tokenizer = train_tokenizer(["Line 0123456789"], 300)

@@ -87,8 +87,7 @@ def minutes(data: str, repeats: int) -> None:
 
 def labels_job(data: str, folder: str | None) -> Result:
     set_seed(0)
-    columns = {"user_col": "text", "assistant_col": "category"}
-    learn = causal_lm_learner(CausalLMDataLoaders.from_chats(banking(data, "train_10"), MODEL, seed=0, **columns))
+    learn = causal_lm_learner(CausalLMDataLoaders.from_labels(banking(data, "train_10"), MODEL, seed=0))
     result = _train(learn, None)
     if folder:
         learn.save_pretrained(folder)

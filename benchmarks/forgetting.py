@@ -67,7 +67,7 @@ def remedy_job(
     if kind == "text":
         return result | {"outside": learn.evaluate(_wikitext(data, 0)[:20_000], seq_len=128).loss, "F1": ""}
     held_out = only(instructions(data)[935:1045], "prompt", "completion")
-    grades = learn.grade(held_out, token_f1, max_new_tokens=32, choices=False)  # else every answer is a label
+    grades = learn.grade(held_out, token_f1, max_new_tokens=32)
     return result | {"outside": learn.evaluate(held_out).loss, "F1": grades.mean}
 
 

@@ -33,12 +33,14 @@ from ..runtime.messages import InputError, notice, option, progress
 from ..runtime.writing import atomic_write, check_writable, write_errors
 from ..text.conversations import Columns, Entry, column_list, prompt_of
 from ..text.decoding import ReadOptions
-from ..text.files import is_folder
+from ..text.files import FileList, is_folder
+from ..text.label_columns import with_header_settled
+from ..text.labelled import text_in
 from ..text.messages import Conversation, text_of
 from ..text.reader import RECORD_READERS, kind_of
 from ..text.records import QUESTION_KEYS, TURN_KEYS, BadRecord, Number, Record, Repeated, choose_column, fold_name
 from ..text.sources import DataSpec, first_records, open_source
-from ..tokens.prompts import Example
+from ..tokens.prompts import Example, conversation_of
 from ..tokens.store import report_left_out
 from ..tokens.stream import StreamInfo
 from ..tokens.tokenizers import encoding_digest
@@ -219,6 +221,17 @@ class AnswerLines:
         return self.cells([*names, *self.columns.values()])
 
 # %% ../../nbs/cli/03_answer_files.ipynb #0c316fb8
+def _labellers_columns(path: Path, spec: DataSpec, trained: DataSpec) -> str | list[str] | None:
+    "Return the columns that a labeller's texts were in. A position does not count against the only column of words."
+    if isinstance(trained.text_col, int):
+        records, _ = first_records(FileList([str(path)]), spec.file_options)
+        rows = [record for record in records if isinstance(record, Mapping)]
+        with suppress(InputError):
+            return str(choose_column(rows, None, str(path))) if rows else None
+    names = list(map(str, column_list(trained.text_col)))
+    return names[0] if isinstance(trained.text_col, str | int) else names
+
+
 class Questions:
     "The records of the file at `path`, each with its prompt, or None if it is blank."
 
@@ -228,6 +241,10 @@ class Questions:
         if is_folder(path) or kind_of(str(path), spec) not in RECORD_READERS:
             raise InputError(f"{path} is no table. Questions are read from CSV, JSON, JSON Lines and Parquet.")
         questions_only = DataSpec(user_col=trained.user_col, system_col=trained.system_col)
+        self.is_for_labeller = trained.kind == "labels"
+        if self.is_for_labeller:
+            spec = replace(spec, header=with_header_settled(str(path), spec.file_options, trained).header)
+            questions_only = DataSpec(user_col=_labellers_columns(path, spec, trained))
         source = open_source(path, replace(spec, kind="prompts"), questions_only)
         self.path, self.reading = str(path), source.spec.file_options
         rows = [row for row in first_records(source.content, self.reading)[0] if isinstance(row, Mapping)]
@@ -258,12 +275,17 @@ class Questions:
             entry = Entry(self._as_row(record))
             try:
                 is_blank = entry.unread.keys().isdisjoint(keys)
-                prompt = None if is_blank else Example.of(prompt_of(entry, self.columns)[0]).prompt
+                prompt = None if is_blank else self._prompt(self._as_row(record), entry)
                 _as_json(copy).encode()
             except (BadRecord, UnicodeError) as problem:
                 self.reading.bad_row(place, str(problem), notes)
             else:
                 yield place, self._as_row(copy), prompt
+
+    def _prompt(self, row: Cells, entry: Entry) -> Conversation:
+        if self.is_for_labeller and self.columns.user_col and not self.columns.system_col:
+            return conversation_of(text_in(row, self.columns.user_col))  # no other column joins it, as in training
+        return Example.of(prompt_of(entry, self.columns)[0]).prompt
 
     @staticmethod
     def _as_row(record: object) -> Cells:
@@ -305,9 +327,10 @@ def answer_file(
         if prompt:
             answerer.prompt_ids(prompt, f"The prompt in {place}", must_fit=True)
     report_left_out(origin, "input")
+    answerer.say_if_shortened()
     answerer.check_templated(prompt for _, _, prompt in questions.rows(Counter()) if prompt)
     lines = AnswerLines(path, list(names), ["answer", "confidence", "finished"] if details else ["answer"])
-    settings = _digest([sorted(options.items()), questions.columns, details, list(lm.provenance.task.labels)])
+    settings = _digest([sorted(options.items()), questions.columns, details, lm.labels])
     job = {"input": content.hexdigest()[:16], "model": _model_digest(lm), "settings": settings}
     with job_file(path, job, overwrite) as out:
         n_before, n_cut = out.progress.n_rows, 0

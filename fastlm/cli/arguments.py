@@ -54,7 +54,7 @@ def spec_of(args: Namespace, defaults: DataSpec | None = None) -> DataSpec:
 def named_source(args: Namespace, spec: DataSpec | None = None, trained: DataSpec | None = None) -> DataSource:
     spec = spec or spec_of(args)
     source = open_source(args.data, spec, trained)
-    if not spec.kind and source.spec.kind != "text":
+    if not spec.kind and source.spec.kind not in ("text", "labels"):
         notice(f"Reading {args.data} as {source.spec.kind}; {option('kind')} says otherwise.")
     if source.spec.kind == "preferences" and given(args, "train_on", "assistant_col"):
         raise InputError("--train-on and --assistant-col are for conversations, and this holds preferences.")

@@ -42,8 +42,8 @@ from ..runtime.basics import Fields, Options, keyword_fields
 from ..runtime.messages import InputError, notice, option, say
 from ..saving.task import Task
 from ..text.conversations import Columns
-from ..text.decoding import ReadOptions
 from ..text.files import FileList, file_digests, find_files, is_folder
+from ..text.labelled import LabelSpec
 from ..text.messages import Message
 from ..text.sources import DataSource, DataSpec, open_source
 from ..text.splits import files_by_split
@@ -110,9 +110,11 @@ def evaluate(args: Namespace) -> None:
 
 def _as_trained(args: Namespace, task: Task) -> DataSource:
     "Return the data, read and split as in training if it may be the same, wherever no flag says otherwise."
-    found = cast(FileList, open_source(args.data, replace(spec_of(args), kind="text")).content)
+    found = cast(
+        FileList, open_source(args.data, DataSpec(kind="text", **given(args, "extensions", "cache_dir"))).content
+    )
     may_be_same = not task.files or not {*file_digests(found)}.isdisjoint(task.files)
-    no_columns = replace(task.spec, text_col=None, user_col=None, assistant_col=None, system_col=None)
+    no_columns = replace(task.spec, text_col=None, label_col=None, user_col=None, assistant_col=None, system_col=None)
     return named_source(
         args, spec_of(args, no_columns if may_be_same else DataSpec(seq_len=task.spec.seq_len)), task.spec
     )
@@ -171,8 +173,10 @@ def grade(args: Namespace) -> None:
     "Print the grades; with `--base`, how they differ from that model's. `--out` keeps the answers."
     if args.out:
         check_free(args.out, args.data, args.overwrite)
-    options = given(args, *keyword_fields(ReadOptions, Columns)) | answering_options(args)
+    options = given(args, *keyword_fields(LabelSpec, Columns)) | answering_options(args)
     lm, grader = named_lm(args), args.grader and named_grader(args.grader)
+    if args.text_col is not None and args.label_col is None and lm.provenance.task.spec.kind != "labels":
+        raise InputError("--text-col is for plain text and for labels: name the question with --user-col.")
     grades = lm.grade(args.data, grader, **options)
     change = None
     if args.out:

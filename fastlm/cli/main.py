@@ -53,6 +53,10 @@ def _template(text: str) -> str | bool:
     return Path(text).read_text(encoding="utf-8-sig") if os.path.isfile(text) else text
 
 
+def _column(text: str) -> str | int:
+    return int(text) if text.isdecimal() else text
+
+
 class _OneOrMore(argparse.Action):
     "Stores a value as it is, and several as a list."
 
@@ -84,10 +88,12 @@ def _add_records(parser: argparse.ArgumentParser, what: str) -> None:
     add("--assistant-col", metavar="NAME", help="the column that holds the answer")
     add(
         "--text-col",
-        type=lambda text: int(text) if text.isdecimal() else text,
+        type=_column,
+        action=_OneOrMore,
         metavar="NAME",
-        help="the column or key that holds plain text",
+        help="the column or key that holds plain text, or the text to label; for labels it may be repeated",
     )
+    add("--label-col", type=_column, metavar="NAME", help="the column that holds the labels, by name or position")
     add = parser.add_argument_group("reading files").add_argument
     add(
         "--encoding",
@@ -95,6 +101,7 @@ def _add_records(parser: argparse.ArgumentParser, what: str) -> None:
         help="of files with no BOM (default utf-8); of a list with commas, the first that fits",
     )
     add("--delimiter", help="of CSV files")
+    add("--label-delim", metavar="TEXT", help="parts several labels in one cell")
     add("--no-header", dest="header", action="store_const", const=False, help="CSV files have no header")
     add("--no-quotes", dest="quoted", action="store_const", const=False, help="quotes in CSV files are text")
     add("--bad-rows", choices=["error", "skip"], help="what to do with a broken row (default error)")
@@ -105,19 +112,20 @@ def _add_records(parser: argparse.ArgumentParser, what: str) -> None:
 
 def _add_data(parser: argparse.ArgumentParser, splits: bool) -> None:
     _add_records(parser, "a folder, an archive or a file")
-    parser.add_argument("--seq-len", type=_count, metavar="N", help="tokens in a row")
     add = parser.add_argument_group("rows and splits").add_argument
+    add("--seq-len", type=_count, metavar="N", help="tokens in a row")
     add("--by-line", action="store_const", const=True, help="each line is a document in a row of its own")
     add("--extension", dest="extensions", action="append", help="read files with this extension as text too")
     add("--cache-dir", help="where tokens are stored")
+    add("--labels", nargs="+", metavar="TEXT", help="the whole set of labels (default: those in DATA)")
     add("--train-on", choices=["answers", "last", "all"], help="what is scored of a conversation (default answers)")
     add("--chat-template", type=_template, help="a Jinja file, a model to borrow from, or 'none'")
     if not splits:
         return
     add(
         "--kind",
-        choices=["text", "chats", "preferences", "prompts"],
-        help="what DATA holds (default: by its first records)",
+        choices=["text", "chats", "labels", "preferences", "prompts"],
+        help="what DATA holds (default: labels with --label-col, and otherwise by its first records)",
     )
     parser.add_argument("--bs", type=_count, metavar="N", help="rows in a batch (default 8)")
     add("--train", dest="train_names", action="append", metavar="NAME", help="a training subfolder (default train)")
@@ -287,7 +295,7 @@ _COMMANDS = {
         "train a model on a folder or a file",
         "DATA --model NAME --out DIR",
         "corpus --model gpt2 --out my-gpt2",
-        "data.csv --user-col text --assistant-col label --model gpt2 --out labeller",
+        "data.csv --label-col category --model gpt2 --out labeller",
     ),
     "grade": ("say how many of a model's answers are right", "MODEL DATA", "labeller test.csv"),
     "answer": (
@@ -358,7 +366,7 @@ def as_flag(name: str, value: object) -> str:
         return _SWITCHES_OFF.get(name, f"no {flag}")
     if value is ... or value is True:
         return flag
-    if name == "user_col" and isinstance(value, list):
+    if name in ("user_col", "text_col") and isinstance(value, list):
         return " ".join(f"{flag} {column!r}" for column in value)
     return f"{flag} {','.join(value) if isinstance(value, list) else repr(value)}"
 
@@ -395,10 +403,9 @@ def _idle_flag(args: argparse.Namespace) -> str | None:
         return "--minutes does not go with --reward: name the length with --steps"
     if given >= {"choices", "max_new_tokens"}:
         return "--max-new-tokens does not go with --choices, which are never cut"
-    if args.command == "answer" and "assistant_col" in given:
-        return "--assistant-col is for grade: answer copies every column, and adds its own"
-    if args.command == "grade" and args.text_col is not None:
-        return "--text-col is for plain text: name the question with --user-col"
+    for name in ("assistant_col", "label_col", "label_delim"):
+        if args.command == "answer" and getattr(args, name) is not None:
+            return f"{as_flag(name, ...)} is for grade: answer copies every column, and adds its own"
     is_for_csv = "delimiter" in given or False in (vars(args).get("header"), vars(args).get("quoted"))
     if is_for_csv and re.search(r"\.(jsonl?|ndjson|parquet)\b", args.data.name.lower()):
         return "--delimiter, --no-header and --no-quotes are for CSV files"

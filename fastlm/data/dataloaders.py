@@ -8,7 +8,7 @@ __all__ = ['FLAGS', 'splits_of', 'split_loaders', 'CausalLMDataLoaders', 'Causal
 # %% ../../nbs/data/05_dataloaders.ipynb #5cebbad9
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -23,13 +23,18 @@ from typing_extensions import Self
 from .loader import Batching, ChatLoader, TokenLoader, make_loader
 from ..runtime.basics import accepts, from_keywords, keyword_fields
 from ..runtime.devices import best_device
-from ..runtime.messages import InputError, printable
+from ..runtime.messages import InputError, first_few, in_shell, notice, printable
+from ..text.conversations import Columns, column_list
+from ..text.decoding import Column
 from ..text.files import FileList, file_digests, is_folder
+from ..text.labelled import LABEL_KEYWORDS
+from ..text.labels import Labels
 from ..text.records import choose_column, frame_records
 from ..text.sources import DataSource, DataSpec, TextSpec, open_source
 from ..text.splits import Splits, TextSource, files_by_split, split_folder
-from ..tokens.chat_store import make_store
-from ..tokens.stream import split_stream
+from ..tokens.chat_store import LabelStore, labels_by_row, make_store
+from ..tokens.splitting import split_by_label, split_stream
+from ..tokens.stream import Stream
 from ..tokens.tokenizers import TokenizerLike, load_tokenizer
 
 # %% ../../nbs/data/05_dataloaders.ipynb #bb2c7f08
@@ -45,6 +50,35 @@ def _validating_rows(column: pd.Series) -> np.ndarray:
             f"valid_col {column.name!r} holds {column.iloc[row]!r} in row {row}. Use True and False, or 1 and 0."
         )
     return np.array(flags, bool)
+
+# %% ../../nbs/data/05_dataloaders.ipynb #b2cd057b
+def _say_labels(labels: Labels, source: DataSource) -> None:
+    spec = source.spec
+    if isinstance(source.content, FileList) and source.content.has_classes:
+        place = "from the names of the folders"
+    else:
+        texts = " and ".join(map(repr, column_list(spec.text_col)))
+        place = f"in column {spec.label_col!r} for the texts in {texts}" + ", with no header" * (not spec.header)
+    count = f"{len(labels):,} label{'s' * (len(labels) != 1)}"
+    form = " A text may have several, or none." if labels.may_be_none else " A text may have several."
+    notice(f"{count}, {place}: {first_few(labels.names)}." + form * bool(labels.delimiter))
+
+
+def _hint_at_labels(stream: Stream) -> None:
+    keys = stream.keys()
+    n_questions, n_answers = (len(np.unique(keys[side])) for side in ("question", "answer"))
+    if 2 <= n_answers <= n_questions / 3:
+        remedy = "--kind labels" if in_shell() else "from_labels"
+        notice(
+            f"{n_questions:,} questions have only {n_answers:,} different answers. If those are labels, {remedy} "
+            "holds the model to them; as conversations, it may answer anything."
+        )
+
+
+def _split(corpus: Stream, spec: DataSpec, valid_pct: float) -> tuple[Stream, Stream]:
+    if spec.kind == "labels":
+        return split_by_label(corpus, labels_by_row(corpus), valid_pct, spec.seed)
+    return split_stream(corpus, valid_pct, spec.seed, may_cut=spec.kind == "text" and not spec.by_line)
 
 # %% ../../nbs/data/05_dataloaders.ipynb #57595b4e
 def splits_of(source: DataSource, valid: TextSource | None = None) -> Splits:
@@ -72,12 +106,16 @@ def split_loaders(
     corpus = None
     if splits.valid is None:
         corpus = store.stream(splits.train, "corpus")
-        may_cut = store.spec.kind == "text" and not store.spec.by_line
-        train_stream, valid_stream = split_stream(corpus, splits.valid_pct, store.spec.seed, may_cut)
+        train_stream, valid_stream = _split(corpus, store.spec, splits.valid_pct)
         valid_stream.origin = replace(valid_stream.origin, notes=Counter(), skipped={})  # reported once, with training
     else:
         train_stream = store.stream(splits.train, "training split")
         valid_stream = store.stream(splits.valid, "validation split")
+    if isinstance(store, LabelStore):
+        store.settle_labels(train_stream, valid_stream)
+        _say_labels(store.labels, source)
+    elif store.spec.kind == "chats":
+        _hint_at_labels(corpus or train_stream)
     train = make_loader(train_stream, store, batching)
     train.corpus, train.is_one_file = corpus, isinstance(source.single, Path)
     usual_bs = batching.bs if train.dataset.has_targets else 64  # answering prompts is quicker in large batches
@@ -158,7 +196,7 @@ class CausalLMDataLoaders(DataLoaders):
         return cls._from(train, valid, tokenizer, kind="text", valid_pct=valid_pct, **keywords)
 
     @classmethod
-    @accepts(DataSpec, Batching)
+    @accepts(DataSpec, Batching, but=LABEL_KEYWORDS)
     def from_chats(
         cls,
         source: TextSource,
@@ -171,7 +209,26 @@ class CausalLMDataLoaders(DataLoaders):
         return cls._from(source, valid, tokenizer, kind="chats", valid_pct=valid_pct, **keywords)
 
     @classmethod
-    @accepts(DataSpec, Batching, but=["train_on", "assistant_col"])
+    @accepts(DataSpec, Batching, but=["train_on", "by_line", *keyword_fields(Columns)])
+    def from_labels(
+        cls,
+        source: TextSource,
+        tokenizer: TokenizerLike,
+        valid: TextSource | None = None,
+        valid_pct: float = 0.1,
+        *,
+        text_col: Column | Sequence[Column] | None = None,
+        label_col: Column | None = None,
+        label_delim: str | None = None,
+        labels: Iterable[object] | None = None,
+        **keywords: Any,
+    ) -> Self:
+        "Make loaders from a table of texts and labels, or a folder for each class. A model is then held to the labels."
+        reading = {"text_col": text_col, "label_col": label_col, "label_delim": label_delim, "labels": labels}
+        return cls._from(source, valid, tokenizer, kind="labels", valid_pct=valid_pct, **reading, **keywords)
+
+    @classmethod
+    @accepts(DataSpec, Batching, but=["train_on", "assistant_col", *LABEL_KEYWORDS])
     def from_preferences(
         cls,
         source: TextSource,
@@ -184,7 +241,7 @@ class CausalLMDataLoaders(DataLoaders):
         return cls._from(source, valid, tokenizer, kind="preferences", valid_pct=valid_pct, **keywords)
 
     @classmethod
-    @accepts(DataSpec, Batching, but=["train_on", "assistant_col"])
+    @accepts(DataSpec, Batching, but=["train_on", "assistant_col", *LABEL_KEYWORDS])
     def from_prompts(
         cls,
         source: TextSource,
@@ -237,7 +294,7 @@ class CausalLMBlock(TransformBlock):
 class ChatBlock(TransformBlock):
     "A block of conversations, with the keywords of `from_chats`."
 
-    @accepts(DataSpec, Batching)
+    @accepts(DataSpec, Batching, but=LABEL_KEYWORDS)
     def __init__(self, tokenizer: TokenizerLike, seq_len: int | None = None, **keywords: Any) -> None:
         store = make_store(tokenizer, from_keywords(DataSpec, keywords | {"seq_len": seq_len, "kind": "chats"}))
         self.tokenizer = store.tokenizer

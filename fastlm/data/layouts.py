@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['IGNORE', 'Batch', 'shuffled', 'row_length', 'Layout', 'Windows', 'Lines', 'Batches', 'check_fits', 'Selection',
-           'Conversations', 'Pairs', 'Prompts']
+           'Conversations', 'LabelledTexts', 'Pairs', 'Prompts']
 
 # %% ../../nbs/data/01_layouts.ipynb #2473ffd4
 import json
@@ -21,6 +21,7 @@ from torch import Tensor
 from ..runtime.devices import capabilities
 from ..runtime.messages import InputError, option
 from ..text.messages import Conversation
+from ..tokens.long_texts import Frame
 from ..tokens.packs import ID_BITS, IN_ANSWER, ROW_START
 from ..tokens.prompts import Example
 from ..tokens.stream import Stream, StreamInfo
@@ -358,6 +359,37 @@ class Conversations(Layout):
 
     def unpads_on(self, device: torch.device) -> bool:
         return True
+
+# %% ../../nbs/data/01_layouts.ipynb #28af8899
+class LabelledTexts(Conversations):
+    "A layout with one text and its label a row."
+
+    unit = "texts"
+
+    def __init__(self, stream: Stream, seq_len: int, pad_id: int, frame: Frame, room: int) -> None:
+        super().__init__(stream, len(stream), pad_id)  # at which length every row is whole
+        self.seq_len, self.frame, self.room = seq_len, frame, room
+        self.middles: dict[int, slice] = {}  # of the rows that are too long
+        self.n_lost = np.zeros(len(self), np.int64)  # tokens of each row
+        for i in np.flatnonzero(self.full_lengths > room).tolist():
+            in_answer = stream.read(int(self.starts[i]), int(self.ends[i])) & IN_ANSWER > 0
+            n_prompt = int(in_answer.argmax())
+            n_kept = min(room, seq_len - int(in_answer.sum()))  # a row with many labels may need more room
+            if n_prompt > n_kept:
+                self.middles[i] = frame.middle(n_prompt, n_kept)
+                self.n_lost[i] = n_prompt - n_kept
+        self.n_cut = len(self.middles)
+
+    def like(self, stream: Stream, seq_len: int) -> Layout:
+        return type(self)(stream, seq_len, self.pad_id, self.frame, self.room + seq_len - self.seq_len)
+
+    def row(self, i: int) -> tuple[np.ndarray, np.ndarray]:
+        x, y = super().row(i)
+        middle = self.middles.get(i, slice(0))
+        return np.delete(x, middle), np.delete(y, middle)
+
+    def lengths(self, rows: np.ndarray) -> np.ndarray:
+        return super().lengths(rows) - self.n_lost[rows]
 
 # %% ../../nbs/data/01_layouts.ipynb #7a55def6
 class Pairs(Conversations):

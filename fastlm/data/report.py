@@ -17,8 +17,9 @@ from .views import shortened
 from ..runtime.basics import Fields
 from ..runtime.messages import Printable, Table, as_html, first_few, printable, progress, warn
 from ..tokens.chat_store import examples_of
+from ..tokens.splitting import group_keys, is_among
 from ..tokens.store import UNKNOWN
-from ..tokens.stream import Stream, group_keys, is_among
+from ..tokens.stream import Stream
 from ..tokens.tokenizers import Tokenizer, decode
 
 # %% ../../nbs/data/03_report.ipynb #957fcdf3

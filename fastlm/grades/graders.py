@@ -4,8 +4,7 @@
 
 # %% auto #0
 __all__ = ['Grader', 'GRADERS', 'exact_match', 'same_number', 'token_f1', 'canonical_json', 'same_json', 'json_fields',
-           'are_json', 'are_numbers', 'are_labels', 'suited_grader', 'Answer', 'name_of', 'GraderError', 'check_grader',
-           'score_of']
+           'are_json', 'are_numbers', 'suited_grader', 'Answer', 'name_of', 'GraderError', 'check_grader', 'score_of']
 
 # %% ../../nbs/grades/01_graders.ipynb #c8d2c703
 import copy
@@ -156,18 +155,9 @@ def are_numbers(references: Iterable[str]) -> bool:
     return all(not _WORD.search(text) and _value(_result(text)) is not None for text in references)
 
 
-def are_labels(references: Sequence[str | None]) -> bool:
-    "Return whether the `references` are short and often repeated."
-    labels = {*references}
-    are_short = all(label is not None and len(label) <= 60 for label in labels)
-    return are_short and 2 <= len(labels) <= min(500, len(references) * 2 / 3)
-
-
 def suited_grader(references: Sequence[str]) -> Callable[[str, str], float]:
     if are_json(references):
         return same_json
-    if are_labels(references):
-        return exact_match
     if are_numbers(references):
         return same_number
     n_short = sum(len(text.split()) <= 3 and len(text) <= 60 for text in references)

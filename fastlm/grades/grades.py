@@ -25,14 +25,15 @@ from fastlm.grades.graders import (
     Answer,
     Grader,
     GraderError,
-    are_labels,
     canonical_json,
+    exact_match,
     json_fields,
     name_of,
     score_of,
 )
 from ..runtime.basics import Options
 from ..runtime.messages import InputError, Printable, Table, as_html, first_few, printable
+from ..text.labels import Labels
 from ..tokens.prompts import Example
 
 # %% ../../nbs/grades/02_grades.ipynb #115ca48d
@@ -101,10 +102,6 @@ def contrasted(answer: str, reference: str | None, most: int) -> tuple[str, str]
     return shortened(answer, most), shortened(reference, most)
 
 # %% ../../nbs/grades/02_grades.ipynb #b1b5d6a9
-def _folded(texts: pd.Series) -> pd.Series:
-    return texts.str.strip().str.casefold()
-
-
 def with_interval(value: float, interval: Interval | None, form: str = ".3f") -> str:
     return f"{value:{form}}" + (f" (95% interval {interval.low:{form}} to {interval.high:{form}})" if interval else "")
 
@@ -132,6 +129,8 @@ class Grades(_Lines):
     unanswered: Sequence[str] = ()  # why, for each record that could not be answered
     n_trained_on: int = 0  # records that the model's training had too
     choices: Sequence[str] = ()  # to which the answers were held
+    labels: Labels = Labels()  # of the model
+    n_shortened: int = 0  # texts that lost their middle
 
     @property
     def mean(self) -> float | None:
@@ -150,20 +149,25 @@ class Grades(_Lines):
 
     @property
     def by_label(self) -> pd.DataFrame | None:
-        "The rows and the mean score of each label, worst first; None unless the references are labels."
-        if not are_labels(self._by_record.reference.tolist()) or self.fields is not None:
+        "The rows and the mean score of each label, worst first; None unless references are labels or choices."
+        known = self.labels or Labels(tuple(self.choices))
+        if not known or self.fields is not None:
             return None
-        scores = self.table.groupby("reference").score.agg(n="size", score="mean")
+        references = self.table.reference.fillna("").map(known.split)
+        table = self.table.assign(reference=references).explode("reference")
+        if not table.reference.isin(known.names).any():
+            return None
+        scores = table.groupby("reference").score.agg(n="size", score="mean")
         return scores.sort_values("score", kind="stable")
 
     @property
     def n_invented(self) -> int | None:
-        "The answers that are none of the references; None unless those are labels."
+        "The answers that are none of the labels, the choices or the references; None where `by_label` is."
         if self.by_label is None:
             return None
-        answers = _folded(self.table.answer)
-        known = _folded(pd.Series([*self.table.reference, *self.choices]))
-        return int((~answers.isin(known) & (answers != "")).sum())
+        texts = {*self.labels.names, *self.choices, *self.table.reference.dropna()}
+        known = frozenset[str]().union(*map(self.labels.compared, texts))
+        return sum(not self.labels.compared(answer) <= known for answer in self.table.answer)
 
     @property
     def outside_choices(self) -> list[str]:
@@ -171,7 +175,8 @@ class Grades(_Lines):
         if not self.choices:
             return []
         wrong = self._by_record[self._by_record.score <= 0].reference.dropna()
-        return wrong[~_folded(wrong).isin(_folded(pd.Series(self.choices)))].tolist()
+        allowed = frozenset[str]().union(*map(self.labels.compared, self.choices))
+        return [reference for reference in wrong if not self.labels.compared(reference) <= allowed]
 
     def surest(self, share: float = 0.7) -> pd.DataFrame:
         "Return that `share` of the rows, those of the highest confidence first."
@@ -200,8 +205,8 @@ class Grades(_Lines):
     def most_confused(self, min_val: int = 1) -> list[tuple[str, str, int]]:
         "Return the reference, the answer and the count of each mistake made `min_val` times, commonest first."
         mistakes = self._mistakes().dropna(subset="reference")
-        mistakes = mistakes[_folded(mistakes.answer) != _folded(mistakes.reference)] if len(mistakes) else mistakes
-        counts = Counter(zip(mistakes.reference, (answer.strip() for answer in mistakes.answer)))
+        pairs = zip(mistakes.reference, (answer.strip() for answer in mistakes.answer))
+        counts = Counter(pair for pair in pairs if not self.labels.exact_match(*pair))
         return [(reference, answer, n) for (reference, answer), n in counts.most_common() if n >= min_val]
 
     def _mistakes(self) -> pd.DataFrame:
@@ -237,6 +242,7 @@ class Grades(_Lines):
         fields = self.fields
         return figures | {
             "n_trained_on": self.n_trained_on,
+            "n_shortened": self.n_shortened,
             "parsed": self.parsed,
             "fields": None if fields is None else fields.to_dict(),
         }
@@ -254,6 +260,8 @@ class Grades(_Lines):
             )
         if self.n_cut:
             lines.append(f"{self.n_cut:,} were cut at the limit of tokens, and graded as they stood")
+        if self.n_shortened:
+            lines.append(f"{self.n_shortened:,} of the texts were too long, and lost their middle")
         if outside := self.outside_choices:
             lines.append(
                 f"{len(outside):,} references are outside the {len(self.choices):,} labels that answers were held to: "
@@ -271,7 +279,7 @@ class Grades(_Lines):
             lines.append(f"{self.parsed:.0%} are JSON objects. Right by key: {first_few(shares, 10)}")
         if (labels := self.by_label) is not None:
             if not self.choices:
-                lines.append(f"Invented answers, outside the references' {len(labels)} labels: {self.n_invented:,}")
+                lines.append(f"Invented answers, which are no label and no reference: {self.n_invented:,}")
             weakest = [f"{name} {score:.2f}" for name, score in labels.score[:3].items() if score < 1]
             lines += [f"Weakest: {', '.join(weakest)}"] * bool(weakest)
         mistakes = Counter[tuple[str, str]]()
@@ -340,8 +348,12 @@ class Change(_Lines):
         return lines
 
 # %% ../../nbs/grades/02_grades.ipynb #e4c8e395
-def grades_of(examples: Sequence[Example], answers: Sequence[Answer], grader: Grader) -> Grades:
-    "Grade `answers`, of which each of `examples` has equally many."
+def grades_of(
+    examples: Sequence[Example], answers: Sequence[Answer], grader: Grader, labels: Labels | None = None
+) -> Grades:
+    "Grade `answers`, of which each of `examples` has equally many. `labels` are the model's."
+    if labels and grader is exact_match:
+        grader = labels.exact_match
     n_each, rows, problems = len(answers) // max(len(examples), 1), [], []
     for i, answer in enumerate(answers):
         example, place = examples[i // n_each], f"row {i // n_each} (counting from 0)"
@@ -358,4 +370,5 @@ def grades_of(examples: Sequence[Example], answers: Sequence[Answer], grader: Gr
     table = pd.DataFrame(rows, index, ["prompt", "reference", "answer", "score", "confidence"], dtype=object)
     table = table.astype({"score": float, "confidence": float})
     table["score"] = table.score.fillna(min([0.0, *table.score.dropna()]))
-    return Grades(table, name_of(grader), sum(not answer.ended for answer in answers), list(dict.fromkeys(problems)))
+    n_cut = sum(not answer.ended for answer in answers)
+    return Grades(table, name_of(grader), n_cut, list(dict.fromkeys(problems)), labels=labels or Labels())

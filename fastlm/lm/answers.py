@@ -10,6 +10,7 @@ import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from typing import Literal
 
@@ -17,13 +18,16 @@ import pandas as pd
 from transformers import GenerationConfig
 
 from ..grades.graders import Answer
-from .constraints import Branch, Choices, JsonConstraint, JsonGrammar, Schema, likeliest
+from .constraints import Branch, Choices, JsonConstraint, JsonGrammar, Schema, Subsets, likeliest
 from .decoder import Decoder
 from .generation import Completion, Decoding
 from ..runtime.basics import Options
 from ..runtime.messages import InputError, check_counts, notice, option, progress, warn
+from ..text.labels import Labels
+from ..text.messages import Conversation
 from ..text.records import BadRecord
-from ..tokens.chat_rows import fitting_length
+from ..tokens.chat_rows import ends_of, fitting_length
+from ..tokens.long_texts import Frame, prompt_room
 from ..tokens.prompts import AnswerCleaner, Prompt, PromptEncoder, conversation_of
 from ..tokens.templates import ChatTemplate, template_of
 from ..tokens.tokenizers import Tokenizer, start_id
@@ -39,6 +43,13 @@ def template_keywords(template: ChatTemplate, options: Options) -> Options:
 _POOL = 1024
 
 
+def _label_choices(asker: PromptEncoder, labels: Labels) -> Choices:
+    if labels.delimiter:
+        return Subsets(asker, labels)
+    # A model may have been moved to a tokenizer that cannot tell two of its labels apart.
+    return Choices(asker, {tuple(asker.answer_ids(label)): label for label in labels.names}.values())
+
+
 class Answerer:
     "Answers prompts through the tokenizer's chat template. The keywords are those of `answer`."
 
@@ -46,12 +57,13 @@ class Answerer:
         self,
         tokenizer: Tokenizer,
         make_decoder: Callable[[Decoding], Decoder],
+        labels: Labels,  # of the model's task, which are the choices unless the call says otherwise
+        /,
         *,
         system: str | None = None,
         tools: list[object] | None = None,
         template_kwargs: Options | None = None,
         choices: Iterable[str] | Literal[False] | None = None,
-        labels: Sequence[str] = (),  # of the model's task, which are the choices unless the call says otherwise
         schema: Schema | None = None,
         n: int = 1,
         num_return_sequences: int | None = None,  # transformers' name for `n`
@@ -73,28 +85,51 @@ class Answerer:
             raise InputError("Choices and schemas decide where an answer ends. Leave out beams and stops.")
         self.asker = PromptEncoder(template, self.keywords)
         self.holds_to_labels = bool(labels) and choices is None and schema is None and not ends_its_own_way
-        if self.holds_to_labels:
-            choices = {tuple(self.asker.answer_ids(label)): label for label in labels}.values()
         self.choices = None if choices is None or choices is False else Choices(self.asker, choices)
+        if self.holds_to_labels:
+            self.choices = _label_choices(self.asker, labels)
         if self.choices:
-            options["max_new_tokens"] = max(map(len, self.choices.texts))
+            options["max_new_tokens"] = self.choices.longest
+        self.labels = labels
+        self.n_shortened = 0  # prompts that lost their middle in `prompt_ids`
         tidy = AnswerCleaner(template, self.keywords)
         self.decoder = make_decoder(replace(Decoding.of(options), stop_ids=template.end_ids, tidy=tidy, raw=True))
         self.decoder.limit.rows = bs or self.decoder.limit.rows
         self.grammar = None if schema is None else JsonGrammar(self.asker, schema, self.decoder.n_ids)
+
+    @cached_property
+    def _room(self) -> int | None:
+        "The tokens that a labeller's prompt may have; None for any other model, or where nothing limits them."
+        seq_len = min(filter(None, [self.labels.seq_len, self.decoder.context]), default=None)
+        return prompt_room(self.asker, self.labels, seq_len) if self.labels and seq_len else None
+
+    def _without_middle(self, conversation: Conversation, room: int) -> list[int]:
+        *earlier, last = conversation.messages
+        ends = last | {"content": ends_of(last["content"], room)}
+        ids = self.asker.prompt_ids(replace(conversation, messages=[*earlier, ends]))
+        if len(ids) > room:
+            del ids[Frame.of(self.asker, conversation).middle(len(ids), room)]
+            self.n_shortened += 1
+        return ids
+
+    def say_if_shortened(self) -> None:
+        if self.n_shortened:
+            notice(f"{self.n_shortened:,} of the texts were too long, and lost their middle.")
 
     def prompt_ids(self, prompt: Prompt, place: str = "These messages", must_fit: bool = False) -> list[int]:
         "Return the ids that ask `prompt`, which errors call `place`."
         context = self.decoder.context if must_fit else None
         try:
             conversation = conversation_of(prompt, self.system, self.tools, self.keywords)
+            if self._room is not None:
+                return self._without_middle(conversation, self._room)
             texts = [message["content"] for message in conversation.messages]
             if context and any(fitting_length(self.asker.tokenizer, text, context) < len(text) for text in texts):
                 raise BadRecord(f"it has {sum(map(len, texts)):,} characters, and the context holds {context:,} tokens")
             ids = self.asker.prompt_ids(conversation) or [start_id(self.asker.tokenizer)]
         except BadRecord as problem:
             raise InputError(f"{place} cannot be answered: {problem}.") from None
-        needed = max(map(len, self.choices.texts)) if self.choices else 1
+        needed = self.choices.longest if self.choices else 1
         if context and len(ids) + needed > context:
             choice = f", the longest choice has {needed}" if self.choices else ""
             raise InputError(
@@ -116,7 +151,7 @@ class Answerer:
             elif self.choices:
                 row.constraint = Branch(self.choices)
         self.decoder.complete(rows, advance)
-        if self.choices and not self.decoder.settings.samples:
+        if self.choices and not self.decoder.settings.samples and not isinstance(self.choices, Subsets):
             rows = likeliest(rows, self.decoder.complete)
         if n_slid := sum(row.start > 0 for row in rows):
             notice(f"{n_slid:,} answer(s) outgrew the context, and were finished without the start of their prompt.")
@@ -163,6 +198,7 @@ class Answerer:
         for i, prompt in enumerate(prompts):
             self.prompt_ids(prompt, _place((), i), must_fit=True)
         self.check_templated(prompts)
+        self.say_if_shortened()
 
     def check_templated(self, prompts: Iterable[Prompt]) -> None:
         n = sum(map(self.asker.template.was_applied_to, map(conversation_of, prompts)))

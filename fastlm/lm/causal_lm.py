@@ -39,7 +39,8 @@ from ..saving.gguf import open_gguf, save_as_gguf
 from ..saving.hub import push
 from ..saving.pretrained import is_adapter_folder, load_adapters, open_saved, save_folder
 from ..text.conversations import Columns
-from ..text.decoding import ReadOptions
+from ..text.labelled import LabelSpec
+from ..text.labels import Labels
 from ..text.messages import Message, message_of
 from ..text.sources import Content, DataSpec, open_source
 from ..text.splits import TextSource
@@ -94,6 +95,11 @@ class CausalLM:
     def __repr__(self) -> str:
         name = type(unwrap_peft(self.model)).__name__
         return f"CausalLM({name}, {self.model.num_parameters():,} parameters, {len(self.tokenizer):,} tokens)"
+
+    @property
+    def labels(self) -> list[str]:
+        "The sorted labels to which `answer` holds the model; empty unless it was trained with `from_labels`."
+        return list(self.provenance.task.labels.names)
 
     def _refit(self) -> None:
         "Fit the model to the tokenizer again, if the user has added tokens to it since."
@@ -179,7 +185,7 @@ class CausalLM:
         If the last message is the assistant's, the result is what follows its text.
         """
         options |= {"system": system, "tools": tools, "template_kwargs": template_kwargs}
-        answerer = answerer_of(self, options, labels=())
+        answerer = answerer_of(self, options, Labels())
         ids = answerer.prompt_ids(messages)
         answerer.check_templated([messages])
         if not isinstance(messages, str) and message_of(messages[-1])["role"] == "assistant":
@@ -225,13 +231,13 @@ class CausalLM:
     def grade(self, source: TextSource | TokenLoader, grader: Grader | None = None, **options: Any) -> Grades:
         """Answer what comes before each record's last answer, and score that against it with `grader`.
 
-        `source` is what `from_chats` takes, or a loader. `options` are `answer`'s, or name columns. With no
-        `grader` it is that of training, or else one that suits the references.
+        `source` is what `from_chats` or `from_labels` takes, or a loader. `options` are `answer`'s, or name columns.
+        With no `grader` it is that of training, or else one that suits the references.
         """
         if isinstance(source, TokenLoader):
             examples, places = examples_in(source.dataset), []
         else:
-            reading = keyword_fields(ReadOptions, Columns)
+            reading = keyword_fields(LabelSpec, Columns)
             spec = DataSpec(**{name: value for name, value in options.items() if name in reading})
             options = {name: value for name, value in options.items() if name not in reading}
             opened = held_out_part(open_source(source, spec, self.provenance.task.spec, takes_texts=False))
@@ -241,7 +247,9 @@ class CausalLM:
             examples, places = [example for _, example in read], [place for place, _ in read]
         if not examples:
             raise InputError("There are no answers to grade against. Pass conversations, as from_chats takes them.")
-        grader = grader or self.provenance.task.grader_for([example.reference or "" for example in examples])
+        if grader is None:
+            has_choices = options.get("choices") is not None and options["choices"] is not False
+            grader = self.provenance.task.grader_for([example.reference or "" for example in examples], has_choices)
         grades = graded(self, examples, grader, options, places)
         warn_if_cut(grades.n_cut, len(grades.table), options.get("max_new_tokens", 256))
         return grades
@@ -319,14 +327,13 @@ def decoder_of(lm: CausalLM, settings: Decoding) -> Decoder:
     return lm._decoder(settings)
 
 
-def answerer_of(lm: CausalLM, options: Options, labels: Sequence[str] | None = None) -> Answerer:
+def answerer_of(lm: CausalLM, options: Options, labels: Labels | None = None) -> Answerer:
     "Return what answers with `options`, held to `labels` or else to those of the model's task."
     lm._refit()
-    own_labels = lm.provenance.task.labels
-    answerer = Answerer(lm.tokenizer, lm._decoder, labels=own_labels if labels is None else labels, **options)
-    if answerer.holds_to_labels and labels is None and lm._labels_said != own_labels:
-        notice(f"Answers are held to the {len(own_labels)} labels of training; {option('choices', False)} lifts that.")
-        lm._labels_said = own_labels
+    answerer = Answerer(lm.tokenizer, lm._decoder, lm.provenance.task.labels if labels is None else labels, **options)
+    if answerer.holds_to_labels and labels is None and lm._labels_said != lm.labels:
+        notice(f"Answers are held to the {len(lm.labels):,} labels; {option('choices', False)} lifts that.")
+        lm._labels_said = lm.labels
     return answerer
 
 
@@ -338,9 +345,10 @@ def graded(
     answerer = answerer_of(lm, {"temperature": 0, "max_new_tokens": 256} | options)
     prompts = [example.prompt for example in examples]
     answerer.check_templated(prompts)
-    grades = grades_of(examples, list(answerer.answers(prompts, places)), grader)
+    grades = grades_of(examples, list(answerer.answers(prompts, places)), grader, answerer.labels)
     grades.n_trained_on = lm.provenance.task.n_trained_on(examples)
-    grades.choices = list(answerer.choices.texts.values()) if answerer.choices else ()
+    grades.choices = answerer.choices.names if answerer.choices else ()
+    grades.n_shortened = answerer.n_shortened
     return grades
 
 # %% ../../nbs/lm/09_causal_lm.ipynb #1c8ec80b

@@ -26,6 +26,7 @@ from .objective import MicroBatch, Rows, Stage
 from ..runtime.devices import to_device
 from ..runtime.distributed import all_gather
 from ..runtime.messages import InputError, check_counts, notice, warn
+from ..text.labels import Labels
 from ..tokens.prompts import Example
 
 # %% ../../nbs/objectives/05_grpo.ipynb #f86a78b0
@@ -81,7 +82,7 @@ class GRPO(WithFrozenModel):
     def attempts(self, lm: CausalLM, examples: Sequence[Example], sampled: bool) -> list[Attempt]:
         "Return a group of sampled answers to each of `examples`, or else the greedy one."
         settings = {"n": self.group, "temperature": self.temperature, "top_p": None} if sampled else {"temperature": 0}
-        answerer = answerer_of(lm, settings | {"max_new_tokens": self.max_new_tokens}, labels=())
+        answerer = answerer_of(lm, settings | {"max_new_tokens": self.max_new_tokens}, Labels())
         prompts = [answerer.prompt_ids(example.prompt) for example in examples]
         context = answerer.decoder.context or sys.maxsize
         completions = answerer.completions(

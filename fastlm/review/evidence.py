@@ -30,6 +30,7 @@ from ..lm.generation import Decoding
 from ..lm.network import Network
 from ..lm.scoring import Row, RowScores, rows_at, score_rows
 from ..lm.starting_model import GeneratedRow
+from ..text.labels import Labels
 from ..tokens.prompts import Example, Prompt
 from ..tokens.templates import template_of
 from ..tokens.tokenizers import Tokenizer, decode, encode, same_vocabulary, start_id
@@ -139,9 +140,6 @@ def own_passages(
 ) -> tuple[list[Row], list[Row]]:
     "Return the passages of each split that are its own."
     pools = [[tuple(row.targets) for row in passages_of(layout, 1000, context)] for layout in (train, held_out)]
-    is_short = all(len(targets) <= 20 for targets in pools[0])
-    if train.has_turns and is_short and len({*pools[0]}) <= len(pools[0]) / 3:
-        return [], []
     shared = {*pools[0]} & {*pools[1]}
 
     def is_own(row: Row) -> bool:
@@ -168,7 +166,8 @@ class Tasks:
     limits: list[int]  # of each answer's tokens
     prompts: list[str]  # for samples: the user's, or the openings of held-out text
     is_chat: bool
-    labels: Sequence[str] = ()  # to which both models' answers are held
+    labels: Labels = Labels()  # of the tuned model, as which both are asked
+    holds_to_labels: bool = False
 
 
 def _examples(
@@ -221,7 +220,12 @@ class _Questions(NamedTuple):
     template: str | None
     prompts: Sequence[Prompt]
     limits: Sequence[int]
-    labels: tuple[str, ...] = ()
+    labels: Labels = Labels()
+    holds_to_labels: bool = False
+
+    @property
+    def manner(self) -> tuple[str | None, Labels, bool]:
+        return self.template, self.labels, self.holds_to_labels
 
 
 def _asked_with(lm: CausalLM, template: str | None) -> CausalLM:
@@ -244,9 +248,11 @@ def _answers(lm: CausalLM, *groups: _Questions) -> list[list[Answer]]:
     Those that are asked alike are decoded together, as a step costs much for few rows too.
     """
     answers: list[list[Answer]] = [[] for _ in groups]
-    for template, labels in dict.fromkeys((group.template, group.labels) for group in groups if group.prompts):
-        answerer = answerer_of(_asked_with(lm, template), {"temperature": 0}, labels)
-        alike = {i: group for i, group in enumerate(groups) if (group.template, group.labels) == (template, labels)}
+    for manner in dict.fromkeys(group.manner for group in groups if group.prompts):
+        template, labels, holds_to_labels = manner
+        options = {"temperature": 0, "choices": None if holds_to_labels else False}
+        answerer = answerer_of(_asked_with(lm, template), options, labels)
+        alike = {i: group for i, group in enumerate(groups) if group.manner == manner}
         prompts = [prompt for group in alike.values() for prompt in group.prompts]
         written = answerer.answers(prompts, limits=[limit for group in alike.values() for limit in group.limits])
         for i, group in alike.items():
@@ -289,10 +295,10 @@ def results_of(lm: CausalLM, network: Network, tasks: Tasks, own: GeneratedText 
     if not tasks.is_chat:
         results.samples = decoder_of(lm, Decoding(40, seed=0)).continuations(tasks.prompts)
     template, sample_prompts = (_template_for(lm, tasks), tasks.prompts) if tasks.is_chat else (None, [])
-    own_questions = own.questions if own else []
+    prompts, own_questions = [example.prompt for example in tasks.examples], own.questions if own else []
     results.answers, samples, results.own_answers = _answers(
         lm,
-        _Questions(template, [example.prompt for example in tasks.examples], tasks.limits, tuple(tasks.labels)),
+        _Questions(template, prompts, tasks.limits, tasks.labels, tasks.holds_to_labels),
         _Questions(template, sample_prompts, [_SAMPLE_TOKENS] * len(sample_prompts)),
         _Questions(own.template if own else None, own_questions, [_OWN_ANSWER_TOKENS] * len(own_questions)),
     )

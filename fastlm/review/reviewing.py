@@ -50,7 +50,7 @@ from .verdict import ended, findings_of, verdict_of
 from ..runtime.messages import InputError, option
 from ..saving.card import hub_name
 from ..tokens.prompts import Example
-from ..tokens.stream import group_keys
+from ..tokens.splitting import group_keys
 from ..tokens.tokenizers import Tokenizer, decode, same_vocabulary
 
 # %% ../../nbs/review/04_reviewing.ipynb #b297e95f
@@ -101,7 +101,8 @@ def _recitation(network: Network, rows: list[Row]) -> Recitation:
 def _graded(results: Results | None, tasks: Tasks, grader: Grader | None) -> Grades | None:
     if not results or not results.answers or not grader:
         return None
-    return replace(grades_of(tasks.examples, results.answers, grader), choices=tasks.labels)
+    grades = grades_of(tasks.examples, results.answers, grader, tasks.labels)
+    return replace(grades, choices=tasks.labels.names if tasks.holds_to_labels else ())
 
 
 def _overlaps(subject: Subject, base: CausalLM | None) -> tuple[Repeats, Repeats]:
@@ -133,9 +134,9 @@ def _gather(subject: Subject, base: Base | None, tasks: Tasks, grader: Grader | 
     else:
         overlap, base_overlap = _overlaps(subject, None)
     after, context = results_of(lm, network, tasks, own), context_length(lm.model)
-    ours, theirs = (
-        own_passages(subject.train, subject.held_out, lm.tokenizer, N_PASSAGES, context) if subject.train else ([], [])
-    )
+    ours, theirs = list[Row](), list[Row]()
+    if subject.train and not tasks.labels:
+        ours, theirs = own_passages(subject.train, subject.held_out, lm.tokenizer, N_PASSAGES, context)
     evidence = Evidence(
         tasks,
         after,
@@ -214,7 +215,7 @@ def _scope(subject: Subject, evidence: Evidence) -> str:
         n_tokens = int(evidence.after.rows.n_tokens.sum())
         counts.append(f"{_were(len(tasks.rows))} scored ({n_tokens:,} tokens, seq_len {layout.seq_len})")
     scope = f"Of {layout.counted(total, 'held-out')}, {' and '.join(counts)}."
-    if tasks.labels and tasks.examples:
+    if tasks.holds_to_labels and tasks.examples:
         scope += f" Answers were held to the {len(tasks.labels)} labels of training."
     if evidence.grades_after and evidence.grades_after.unanswered:
         scope += f" {len(evidence.grades_after.unanswered)} could not be answered or scored, and count as wrong."
@@ -247,8 +248,9 @@ def review_of(
     lm, layout = subject.lm, subject.held_out
     grader = grader or subject.grader_for(examples_in(layout, 200))
     tasks = tasks_of(layout, lm.tokenizer, prompts, max_tokens, subject.answer_limit, grader)
-    if not accepts_long_answers(grader):  # or a base that reasons first would be marked down
-        tasks.labels = lm.provenance.task.labels
+    tasks.labels = lm.provenance.task.labels
+    # Under a grader of the user's own, a base that reasons first would be marked down for being held.
+    tasks.holds_to_labels = bool(tasks.labels) and not accepts_long_answers(grader)
     if grader and not tasks.examples:
         raise InputError(f"A grader needs answers, and this is plain text. Leave out {option('grader')}.")
     evidence = _gather(subject, base, tasks, grader)

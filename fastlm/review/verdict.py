@@ -18,7 +18,7 @@ import numpy as np
 from scipy import stats
 
 from ..data.report import LEAK
-from ..grades.graders import Answer, are_labels, exact_match
+from ..grades.graders import Answer, exact_match
 from ..grades.grades import Interval, change_interval, grades_of, ratio_interval, share_interval
 from .evidence import Evidence, Results, Tasks, accepts_long_answers
 from ..runtime.messages import option
@@ -206,11 +206,11 @@ def length(evidence: Evidence) -> Finding | None:
 # %% ../../nbs/review/02_verdict.ipynb #cb2eec05
 def _only_gives_labels(evidence: Evidence) -> bool:
     "Return whether a model that was tuned on labels now answers the base's own questions as briefly as a label."
-    references = [example.reference for example in evidence.tasks.examples]
-    labels = evidence.tasks.labels or (references if are_labels(references) else [])
+    labels = evidence.tasks.labels
     if not evidence.before or not evidence.after.own_answers or not labels:
         return False
-    longest = max(len(str(label).split()) for label in labels)
+    answers = [*labels.names, *(answer.text for answer in evidence.after.answers if labels.delimiter)]
+    longest = max(len(answer.split()) for answer in answers)
 
     def n_brief(results: Results) -> int:
         return sum(answer.ended and len(answer.text.split()) <= longest for answer in results.own_answers)

@@ -47,7 +47,7 @@ def saved_model_files(names: Sequence[str]) -> set[str]:
     return {name for pattern in patterns for name in names if pattern.fullmatch(name)}
 
 # %% ../../nbs/runtime/06_model_folder.ipynb #f5141656
-RECORD, RECORD_FORMAT = ".fastlm.json", 3
+RECORD, RECORD_FORMAT = ".fastlm.json", 4
 Notes = dict[str, Any]
 
 

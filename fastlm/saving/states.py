@@ -72,7 +72,7 @@ def write_in_groups(
         _join([*files, path.replace(path.with_suffix(".last"))], path)
 
 # %% ../../nbs/saving/01_states.ipynb #1ce73774
-STATE_FORMAT = 4
+STATE_FORMAT = 5
 
 
 class DamagedState(ValueError):

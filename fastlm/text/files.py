@@ -155,6 +155,7 @@ class FileList:
     files: list[str] = field(default_factory=list)
     skipped: dict[str, list[str]] = field(default_factory=dict)
     root: str = ""
+    has_classes: bool = False  # whether each file's folder is its label
 
 
 def _walk(folder: str, above: frozenset[str]) -> Iterator[os.DirEntry[str]]:

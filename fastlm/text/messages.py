@@ -229,6 +229,7 @@ class Conversation:
     template_kwargs: Options | None = None
     alternatives: list[str] | None = None  # further right answers, beside the last turn
     record: Options | None = field(default=None, compare=False, repr=False)  # the row that it was read from
+    labels: list[str] | None = None  # that the answer joins, where a text may have several
 
     @property
     def answers(self) -> list[int]:
@@ -247,7 +248,8 @@ class Conversation:
 
     def to_dict(self) -> Options:
         # The token cache knows records by this form, and a checkpoint its corpus, so a newer field shows only if set.
-        return {name: value for name, value in vars(self).items() if value or name in ("tools", "first_answer")}
+        shown = {name: value for name, value in vars(self).items() if value or name in ("tools", "first_answer")}
+        return shown if self.labels is None else shown | {"labels": self.labels}
 
 # %% ../../nbs/text/08_messages.ipynb #13a5e0e2
 class Keys(NamedTuple):

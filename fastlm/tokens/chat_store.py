@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['EQUAL', 'UNANSWERED', 'marked_ids', 'with_shared_setting', 'examples_of', 'ChatBuilder', 'ChatStore', 'PromptStore',
-           'make_store']
+           'labels_by_row', 'LabelStore', 'make_store']
 
 # %% ../../nbs/tokens/10_chat_store.ipynb #73da81b5
 import json
@@ -12,29 +12,39 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby, islice
+from functools import cached_property
+from itertools import chain, groupby, islice
 from pathlib import Path
 
 import numpy as np
 
 from ..runtime.basics import from_keywords
-from ..runtime.messages import InputError
+from ..runtime.messages import InputError, option
 from ..runtime.writing import cache_errors
 from ..text.conversations import Columns, column_list
+from ..text.labels import LIST_DELIMITER, Labels, check_spellings
 from ..text.messages import Conversation, keys_of
 from ..text.reader import records_in
 from ..text.records import BadRecord, Record
-from ..text.sources import DataSpec, convert_records, file_records, read_conversations
+from ..text.sources import DataSpec, convert_records, read_conversations, records_of
 from ..text.splits import TextSource
 from .cache import CacheIndex
-from .chat_rows import TextRow, clipped, rows_of
+from .chat_rows import TextRow, clipped, ends_of, rows_of
 from .encoder import Encoder
 from .packs import ID_BITS, IN_ANSWER, REVISION, ROW_START
-from .prompts import Example, TemplateEncoder
+from .prompts import Example, PromptEncoder, TemplateEncoder
 from .store import TOO_LONG, UNKNOWN, Advance, Builder, Store, Unit, file_unit, text_units
 from .stream import Stream
-from .templates import EXCHANGE, ChatTemplate, choose_template, unescaped, with_keywords, with_system
-from .tokenizers import TokenizerLike, backend_of, load_tokenizer, start_id
+from fastlm.tokens.templates import (
+    EXCHANGE,
+    LINES,
+    ChatTemplate,
+    choose_template,
+    unescaped,
+    with_keywords,
+    with_system,
+)
+from .tokenizers import TokenizerLike, added_bos, backend_of, load_tokenizer, start_id
 
 # %% ../../nbs/tokens/10_chat_store.ipynb #f3452edd
 def marked_ids(encoder: TemplateEncoder, rows: list[TextRow]) -> list[np.ndarray]:
@@ -103,7 +113,7 @@ class ChatBuilder(Builder):
 
     def _read(self, unit: Unit) -> Iterator[tuple[str, list[Conversation]]]:
         if unit.path:
-            return self.store.read(file_records(unit.path, self.store.spec.file_options, unit.notes), unit.notes)
+            return self.store.read(records_of(unit.path, self.store.spec, unit.notes), unit.notes)
         return ((place, [Conversation(**side) for side in sides]) for place, sides in map(json.loads, unit.content))
 
     def _flush(self, notes: Counter[str], advance: Advance) -> None:
@@ -207,12 +217,74 @@ class PromptStore(ChatStore):
         asked = replace(prompt, messages=[*prompt.messages, EXCHANGE[1]], first_answer=len(prompt.messages))
         return super().rows([asked], notes)
 
+# %% ../../nbs/tokens/10_chat_store.ipynb #ac257353
+def _exchanges(stream: Stream) -> Iterator[Conversation]:
+    return (Conversation(**json.loads(record)) for record in stream.records())
+
+
+def _labels_of(exchange: Conversation) -> list[str]:
+    return [exchange.messages[-1]["content"]] if exchange.labels is None else exchange.labels
+
+
+def labels_by_row(stream: Stream) -> list[list[str]]:
+    "Return the labels of each text of `stream`."
+    return [_labels_of(exchange) for exchange in _exchanges(stream)]
+
+
+@dataclass(kw_only=True)
+class LabelStore(ChatStore):
+    "Turns labelled texts into streams of marked tokens."
+
+    labels: Labels = Labels()  # of the training rows
+
+    @cached_property
+    def asker(self) -> PromptEncoder:
+        return PromptEncoder(self.template)
+
+    def recipe(self) -> tuple[object, ...]:
+        return *super().recipe(), self.spec.label_col, self.spec.stated_labels
+
+    def read(self, records: Iterable[Record], notes: Counter[str]) -> Iterator[tuple[str, list[Conversation]]]:
+        for place, (exchange,) in read_conversations(records, self.spec, notes):
+            question = exchange.messages[0]
+            question["content"] = ends_of(question["content"], self.most_tokens)
+            yield place, [exchange]
+
+    def settle_labels(self, train: Stream, valid: Stream) -> None:
+        "Take the labels from the spec, or else from the rows of `train`."
+        found, may_be_several, may_be_none = set[str](), False, False
+        for exchange in _exchanges(train):
+            found.update(_labels_of(exchange))
+            may_be_several |= exchange.labels is not None
+            may_be_none |= exchange.labels == []
+        stated = self.spec.stated_labels
+        if not found:
+            raise InputError(f"No training row has a label in {self.spec.label_col!r}. Check {option('label_col')}.")
+        if not stated:
+            check_spellings(chain(found, *labels_by_row(valid)))
+        delimiter = stated.delimiter or (LIST_DELIMITER if may_be_several else None)
+        self.labels = Labels(stated.names or tuple(sorted(found)), delimiter, may_be_none)
+        self._check_tokens_differ()
+
+    def _check_tokens_differ(self) -> None:
+        by_ids: dict[tuple[int, ...], str] = {}
+        for label in self.labels.names:
+            other = by_ids.setdefault(tuple(self.asker.answer_ids(label)), label)
+            if other != label:
+                raise InputError(
+                    f"This tokenizer gives the labels {other!r} and {label!r} the same tokens, so no model could tell "
+                    "them apart. Rename one, or use another tokenizer."
+                )
+
 # %% ../../nbs/tokens/10_chat_store.ipynb #30cc6d3b
 def make_store(tokenizer: TokenizerLike, spec: DataSpec) -> Store:
     "Return the store that tokenizes the `kind` of data in `spec`."
     tokenizer = load_tokenizer(tokenizer, spec.tokenizer_kwargs)
     if spec.kind == "text":
         return Store(tokenizer, spec)
-    template = choose_template(tokenizer, spec.chat_template, spec.system, spec.template_kwargs)
-    store_type = PromptStore if spec.kind == "prompts" else ChatStore
+    asked = spec.chat_template
+    if spec.kind == "labels" and asked is False:
+        asked = "{{ bos_token }}" * len(added_bos(tokenizer)) + LINES
+    template = choose_template(tokenizer, asked, spec.system, spec.template_kwargs)
+    store_type = {"prompts": PromptStore, "labels": LabelStore}.get(str(spec.kind), ChatStore)
     return store_type(template.tokenizer, spec, template=template)

@@ -62,7 +62,9 @@ class Example:
         last = conversation.answers[-1]
         answer = conversation.messages[last]
         calls = [call["function"] for call in answer.get("tool_calls") or []]
-        reference = split_thought(answer)[1] or json.dumps(calls, ensure_ascii=False)
+        reference = split_thought(answer)[1]
+        if not reference and conversation.labels is None:  # a text may have none of the labels
+            reference = json.dumps(calls, ensure_ascii=False)
         return cls(conversation.part(0, last), reference, conversation.alternatives or (), keys_of(conversation))
 
     @property
@@ -139,13 +141,17 @@ class PromptEncoder:
         ids, ends = self._encode(text if is_joined else text + scaffolding + ANSWER)
         return ids[: bisect_right(ends, len(text))]
 
-    def answer_ids(self, answer: str) -> list[int]:
-        "Return the ids that training would score for `answer`, with its end of turn."
-        prompt = self.template.render(Conversation(EXCHANGE[:1]), prompt=True)
+    @cached_property
+    def _around_answer(self) -> tuple[str, str]:
+        "A stand-in prompt, and what follows an answer up to and with its end of turn."
         closing = self.template.reply(EXCHANGE[1]).rpartition(ANSWER)[2]
         marker = self.template.ending[0] if self.template.ending else self.tokenizer.eos_token
-        answer = self.template.escaped(answer)
-        ids, ends = self._encode(prompt + self.scaffolding + answer + closing.partition(marker)[0] + marker)
+        return self.template.render(Conversation(EXCHANGE[:1]), prompt=True), closing.partition(marker)[0] + marker
+
+    def answer_ids(self, answer: str) -> list[int]:
+        "Return the ids that training would score for `answer`, with its end of turn."
+        prompt, ending = self._around_answer
+        ids, ends = self._encode(prompt + self.scaffolding + self.template.escaped(answer) + ending)
         return ids[bisect_right(ends, len(prompt)) :]
 
 # %% ../../nbs/tokens/08_prompts.ipynb #649cc347

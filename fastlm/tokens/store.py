@@ -29,6 +29,7 @@ from ..runtime.messages import InputError, first_few, notice, option, progress, 
 from ..runtime.writing import cache_errors, cache_root, locked
 from ..text.decoding import BAD_ROWS, MISREAD, ReadOptions
 from ..text.files import PLAIN_KINDS, FileList, file_kind
+from ..text.labelled import UNUSED_COLUMN
 from ..text.reader import file_pieces, items_of, text_pieces
 from ..text.records import HINT, LEFT_OUT
 from ..text.sources import UNREAD, UNREAD_SHORT, DataSpec
@@ -253,6 +254,8 @@ def report_left_out(origin: StreamInfo, name: str) -> None:
             notice(
                 f"Left out of the {name}: {n:,} {what}. If it is part of the question, list it in {option('user_col')}."
             )
+        elif what.startswith(UNUSED_COLUMN):
+            notice(f"Left out of the {name}: {n:,} {what}. If it is part of the text, list it in {option('text_col')}.")
         elif n and remedy:
             warn(f"The {name} has {n:,} {what}. {remedy}")
         elif n and what not in (EMPTY, UNKNOWN):  # those two are ordinary, and in the report

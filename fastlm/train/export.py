@@ -42,7 +42,7 @@ from .metrics import TokenMetric
 from .recorder import StepRecorder, TokenProgress
 
 # %% ../../nbs/train/11_export.ipynb #4c2e3c9d
-EXPORT_FORMAT = 4
+EXPORT_FORMAT = 5
 _DESCRIBED = {"lm", "model", "dls", "cbs", "opt", "lock", "objective", "precision"}
 _OF_A_BATCH = {"xb", "yb", "loss", "loss_grad", "dl", "current_fit", "current_step", "logger"}
 

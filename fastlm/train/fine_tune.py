@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Plan', 'plan_for', 'rate_factor', 'AveragedWeights', 'StopWhenStalled', 'use_sample', 'Pace', 'sampling_pays',
-           'objective_in_time', 'TokenDropout', 'judged', 'fine_tune_by_itself']
+           'objective_in_time', 'judged', 'fine_tune_by_itself']
 
 # %% ../../nbs/train/14_fine_tune.ipynb #03f4274e
 import math
@@ -14,17 +14,15 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 
-import numpy as np
-import torch
 from fastai.callback.core import Callback, CancelFitException
 from fastai.callback.schedule import ParamScheduler, SchedNo
 from fastai.learner import Learner
 from fastcore.foundation import L
 
 from ..data.examples import examples_in
-from ..data.layouts import IGNORE, Layout, Selection
+from ..data.layouts import Selection
 from ..data.loader import TokenLoader
 from ..models.vocabulary import Model, n_rows
 from ..objectives.next_token import NextToken, sampler_for
@@ -278,27 +276,6 @@ def objective_in_time(learn: Learner, minutes: float | None) -> Objective:
     notice("To save time it trains with a sampled softmax, so train_loss is approximate. valid_loss is exact.")
     return NextToken(sampler_for(layout.stream, n_rows(model)))
 
-# %% ../../nbs/train/14_fine_tune.ipynb #1c1480f7
-class TokenDropout(Callback):
-    "From step `first` on, leaves out a share `p` of the tokens of each question."
-
-    def __init__(self, layout: Layout, first: int, p: float = 0.15) -> None:
-        rows = [layout.row(i)[0] for i in sample_of(layout, 32)]
-        self.template = torch.from_numpy(reduce(np.intersect1d, rows).astype(np.int64))
-        self.first, self.p = first, p
-
-    def before_fit(self) -> None:
-        self.template = self.template.to(self.dls.device)
-
-    def before_batch(self) -> None:
-        if not self.training or self.current_fit.done < self.first:
-            return
-        x, y = self.xb[0], self.yb[0]  # [rows, tokens]
-        in_question = (y == IGNORE) & (x[..., None] != self.template).all(-1)
-        dropped = in_question & (torch.rand(x.shape, device=x.device) < self.p)
-        order = dropped.int().argsort(stable=True)  # those go to the end of the row, where they are padding
-        self.learn.xb, self.learn.yb = (x.gather(1, order),), (y.gather(1, order),)
-
 # %% ../../nbs/train/14_fine_tune.ipynb #59e09ee4
 def _has_one_answer(learn: Learner) -> bool:
     return learn.lm.provenance.task.has_one_answer and learn.dls.train.dataset.kind == "chats"
@@ -307,7 +284,7 @@ def _has_one_answer(learn: Learner) -> bool:
 def _grade_for(learn: Learner) -> Graded:
     "Return the metric for labels or JSON, with room for answers somewhat longer than those of training."
     task = learn.lm.provenance.task
-    answers = task.labels or [example.reference or "" for example in examples_in(learn.dls.train.dataset, 200)]
+    answers = [*task.labels.names, *(example.reference or "" for example in examples_in(learn.dls.train.dataset, 200))]
     longest = max(len(learn.tokenizer.tokenize(answer)) for answer in answers)
     return Graded(task.grader_for(answers), n=256, choices=False, max_new_tokens=longest + max(8, longest // 4))
 
@@ -370,8 +347,6 @@ def fine_tune_by_itself(learn: Learner, rows: int, minutes: float | None, every:
             cbs.append(StopWhenStalled(best, earliest, plan.patience))
         else:
             notice("Nothing validates, so the length comes from the size of the data, and the last weights are kept.")
-        if _has_one_answer(learn) and learn.lm.provenance.task.labels:  # JSON may copy any word of its question
-            cbs.append(TokenDropout(train.dataset, first=plan.per_pass))
         cbs.append(ParamScheduler({"mom": SchedNo(learn.moms[0], learn.moms[0])}))
         learn.fit(1, **options | {"cbs": [*cbs, *L(options.get("cbs"))]})
         if best:

@@ -9,6 +9,7 @@ __all__ = ['worst_passages', 'batches_to_gather', 'show_group', 'summary_of', 'b
 import heapq
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -149,11 +150,13 @@ def _loader(learn: Learner, source: TextSource | TokenLoader | None) -> TokenLoa
     train = learn.dls.train
     if source is None or isinstance(source, TokenLoader):
         return learn.dls.valid if source is None else source
-    spec = DataSpec(
-        encoding=train.spec.encoding, header=train.spec.header, bad_rows=train.spec.bad_rows, seq_len=train.seq_len
-    )
+    spec = DataSpec(encoding=train.spec.encoding, bad_rows=train.spec.bad_rows, seq_len=train.seq_len)
+    if not train.labels:  # whether a labelled table has a header is settled for each
+        spec = replace(spec, header=train.spec.header)
     opened = open_source(source, spec, train.spec)
     Task.of(train).note_if_trained_on(opened)
+    if "labels" in (opened.spec.kind, train.spec.kind):  # its columns may differ, and so may its kind
+        return loader_of(opened, learn.tokenizer)
     has_turns = opened.spec.kind != "text"
     if has_turns == train.dataset.has_turns or not train.dataset.has_targets:
         return train.new(opened.content, shuffle=False)

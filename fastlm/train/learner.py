@@ -68,7 +68,7 @@ from .loop import Steps, check_processes_agree, run_batches, run_fit, validate_o
 from .metrics import Graded, TokenMetric, Validation, grader_of, token_metrics
 from .optimizer import FusedAdamW, Rates, default_settings
 from .precision import Precision, gains_from_bf16
-from .recorder import CardRecord
+from .recorder import CardRecord, undoing_notes
 from .save_load import File, load_into, save_learner
 from .sharding import check_can_sample, shard_model
 from .step import Fit, NaNGuard, Step, with_events
@@ -144,6 +144,7 @@ class CausalLMLearner(Learner):
     current_fit: Fit | None = None
     current_step: Step | None = None
     tokens_per_second: float | None = None
+    _n_updates = 0  # of the weights, in all fits that have ended
     dl: Any
 
     generate = _of_lm(CausalLM.generate)
@@ -286,7 +287,7 @@ class CausalLMLearner(Learner):
             self.unfreeze()
             rows = self._rows_per_step(Callbacks([*self.cbs, *L(options.get("cbs")).map(adapt_callback)]))
             objective = self.objective if needs_logits(self) else objective_in_time(self, minutes)
-            with temporary_attrs(self, objective=objective):
+            with temporary_attrs(self, objective=objective), self._unchanged_without_steps():
                 return fine_tune_by_itself(self, rows, minutes, valid_every, {"lr": base_lr} | options)
 
         def rates() -> tuple[Rates, Rates]:
@@ -296,7 +297,7 @@ class CausalLMLearner(Learner):
             highest = base_lr or 2 * self.lr
             return slice(highest), slice(highest / 2 / lr_mult, highest / 2)
 
-        with judged(self):
+        with self._unchanged_without_steps(), judged(self):
             best = BestWeights(self) if len(self.dls.valid) else None
             options |= {"cbs": L(options.get("cbs")) + L(best), "valid_every": valid_every}
             if freeze_epochs:
@@ -343,7 +344,7 @@ class CausalLMLearner(Learner):
         if not isinstance(n_epoch, Integral) or n_epoch < 0:
             raise ValueError(f"n_epoch is a whole number, not {n_epoch!r}. For part of an epoch use fit_steps.")
         cbs = L(cbs).map(adapt_callback) + ([] if valid_every is None else [Steps(valid_every=valid_every)])
-        with self.added_cbs(cbs):
+        with self.added_cbs(cbs), self._unchanged_without_steps():
             self._prepare()
             Callbacks(self.cbs).before_plan()
             self._check_fit()
@@ -356,6 +357,16 @@ class CausalLMLearner(Learner):
                 self._run(self._plan(n_epoch, start_epoch))
             except KeyboardInterrupt as interrupt:  # its frames would fill the screen, and keep a batch's memory alive
                 raise interrupt.with_traceback(None) from None
+
+    @contextmanager
+    def _unchanged_without_steps(self) -> Iterator[None]:
+        "Leave the model its task and its past if the block ends, in any way, with the weights that it began with."
+        n_updates, undo = self._n_updates, undoing_notes(self.lm)
+        try:
+            yield
+        finally:
+            if self._n_updates == n_updates:
+                undo()
 
     def _check_fit(self) -> None:
         "Find now what would otherwise stop the fit after its first step."
@@ -410,6 +421,7 @@ class CausalLMLearner(Learner):
             self.logger = logger
             raise
         finally:
+            self._n_updates += int(fit.health.applied) + fit.updating
             train.passes += -(-fit.done // len(train.batches(fit.rows)))
             self.model.zero_grad()
             self.__dict__.update(_NO_BATCH, current_fit=None, dl=None)
@@ -553,9 +565,11 @@ class CausalLMLearner(Learner):
         self._prepare()
         if source is None:
             self.dls.valid.require_text()
-        if not self.lm.provenance.task.spec.kind:  # not trained yet, so the loaders say what the columns are
-            self.lm.provenance.task = Task(Task.of(self.dls.train).spec)
-        return self.lm.grade(self.dls.valid if source is None else source, grader or grader_of(self), **options)
+        task, train = self.lm.provenance.task, self.dls.train
+        if not task.spec.kind:  # not trained yet, so the loaders say what the columns and the labels are
+            task = Task(Task.of(train).spec, labels=train.label_set)
+        with temporary_attrs(self.lm.provenance, task=task):
+            return self.lm.grade(self.dls.valid if source is None else source, grader or grader_of(self), **options)
 
     def validate(self, ds_idx: int = 1, dl: Iterable[Batch] | None = None, cbs: Cbs = None) -> Validation:
         "Return the loss, the objective's figures, then your own metrics. The last fit's history is kept."

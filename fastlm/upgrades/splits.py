@@ -6,16 +6,19 @@
 __all__ = ['keep_earlier_split']
 
 # %% ../../nbs/upgrades/04_splits.ipynb #80de2bf2
+from collections.abc import Iterator
+
 import numpy as np
 
 from ..data.layouts import Windows
 from ..data.loader import TokenLoader
 from ..runtime.messages import notice
+from ..tokens.splitting import divided, ranked_groups, split_stream, stratified
 from ..tokens.stream import Stream
 
 # %% ../../nbs/upgrades/04_splits.ipynb #bb6a0748
-def _earlier_ranges(train: TokenLoader, corpus: Stream) -> tuple[np.ndarray, np.ndarray]:
-    "Return the training and the validation ranges of `corpus`."
+def _ranges_by_place(train: TokenLoader, corpus: Stream) -> tuple[np.ndarray, np.ndarray]:
+    "Return the training and the validation ranges of `corpus`, as 0.1.0 chose them."
     valid_pct, may_cut = train.spec.valid_pct or 0, isinstance(train.dataset, Windows)
     bounds, total = np.r_[0, corpus.document_ends()], len(corpus)
     n, cut = len(bounds) - 1, total - max(2, round(total * valid_pct))
@@ -38,8 +41,30 @@ def _earlier_ranges(train: TokenLoader, corpus: Stream) -> tuple[np.ndarray, np.
     return np.array([[0, max(2, cut)]]), np.array([[max(2, cut), total]])
 
 
+def _validating_by_answer(train: TokenLoader, corpus: Stream) -> np.ndarray:
+    "Return whether each record of `corpus` validates, as 0.2.0 chose where answers repeated."
+    ranks = ranked_groups(corpus, train.seed)
+    sizes = np.bincount(ranks)
+    answers = np.full(len(sizes), np.iinfo(np.uint64).max)  # of each group
+    np.minimum.at(answers, ranks, corpus.keys()["answer"])
+    return stratified(sizes, answers, train.spec.valid_pct or 0, train.seed)[ranks]
+
+
+def _earlier_splits(train: TokenLoader, corpus: Stream) -> Iterator[tuple[Stream, Stream]]:
+    "Yield the training and validation streams that earlier releases may have made, oldest first."
+    train_ranges, valid_ranges = _ranges_by_place(train, corpus)
+    yield corpus.take(train_ranges), corpus.take(valid_ranges)
+    if not train.dataset.has_turns:
+        return
+    validates = _validating_by_answer(train, corpus)
+    if validates.any():
+        yield divided(corpus, validates)
+    if train.spec.kind == "labels" and len(corpus.keys()) > 1:  # rare labels were split as any other answers
+        yield split_stream(corpus, train.spec.valid_pct or 0, train.seed, may_cut=False)
+
+
 def keep_earlier_split(train: TokenLoader, digest: str | None) -> None:
-    "Give `train` and its validation loader the earlier split, if its tokens have `digest`. None stands for any."
+    "Give `train` and its validation loader an earlier split whose tokens have `digest`. None stands for the oldest."
     corpus, valid = train.corpus, train.validation
     if (
         corpus is None
@@ -48,8 +73,9 @@ def keep_earlier_split(train: TokenLoader, digest: str | None) -> None:
         or digest in ("", train.dataset.stream.origin.digest)
     ):
         return
-    train_stream, valid_stream = map(corpus.take, _earlier_ranges(train, corpus))
-    if digest in (None, train_stream.origin.digest):
-        train.use_stream(train_stream)
-        valid.use_stream(valid_stream)
-        notice("An earlier fastlm split this data for the model's training, so these loaders now have that split.")
+    for train_stream, valid_stream in _earlier_splits(train, corpus):
+        if digest in (None, train_stream.origin.digest):
+            train.use_stream(train_stream)
+            valid.use_stream(valid_stream)
+            notice("The model was trained on this data under another split, so these loaders now have that split.")
+            return

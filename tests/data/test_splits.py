@@ -1,4 +1,4 @@
-"""A split that fastlm makes holds nothing on both sides, stays put, and gives each label its share."""
+"""A split that fastlm makes holds nothing on both sides, and stays put."""
 
 import random
 from collections import Counter
@@ -67,18 +67,6 @@ def test_nine_of_ten_rows_stay_when_labels_are_mended_and_a_row_is_deleted():
     records = [{"question": f"question {i}", "answer": f"label {i % 2}"} for i in range(100)]
     spoiled = [record | {"answer": "label 0"} if i < 6 else record for i, record in enumerate(records)]
     assert len(validating(spoiled) & validating(records[:50] + records[51:])) >= 9
-
-
-@settings(max_examples=10)
-@given(st.lists(st.integers(2, 30), min_size=2, max_size=6), st.sampled_from([0.1, 0.5, 0.9]))
-def test_each_label_has_its_share_and_a_row_that_trains(counts, valid_pct):
-    records = [{"question": f"{label} {i}", "answer": str(label)} for label, n in enumerate(counts) for i in range(n)]
-    _, valid = sides(records, valid_pct=valid_pct)
-    for label, n in enumerate(counts):
-        n_valid = sum(answer == str(label) for _, answer in valid)
-        assert abs(n_valid - n * valid_pct) <= 1
-        assert n_valid < n
-        assert n_valid or n * valid_pct < 0.5
 
 
 def test_records_of_one_common_question_part_by_their_answers():

@@ -36,7 +36,6 @@ cut_is_fine = pytest.mark.filterwarnings("ignore:.*were cut at")
 QUESTIONS = [line[: 2 + i % 17] for i, line in enumerate(LINES[:14])]
 TABLE = pd.DataFrame({"text": [f"{animal} {line[:6]}" for line in LINES[:30] for animal in ("cat", "dog", "owl")]})
 TABLE["category"] = TABLE.text.str[:3].map({"cat": "it sat", "dog": "it ran", "owl": "sang"})
-COLUMNS = {"user_col": "text", "assistant_col": "category"}
 
 
 def random_lm(tok, name="llama"):
@@ -45,7 +44,7 @@ def random_lm(tok, name="llama"):
 
 
 def classifier(tok, **options):
-    dls = CausalLMDataLoaders.from_chats(TABLE, tok, valid_pct=0.2, seed=0, **COLUMNS)
+    dls = CausalLMDataLoaders.from_labels(TABLE, tok, valid_pct=0.2, seed=0)
     settings = {"n_layer": 1, "n_embd": 32, "n_positions": 128, "initializer_range": 0.2}
     return learner(dls, settings=settings, drop_mult=0, **options)
 
@@ -219,7 +218,7 @@ def test_labels_are_remembered_by_every_way_of_saving_and_said_once(tok, capsys)
     learn.export("export.pkl")
     learn.save("saved")
     models = [load_lm(place) for place in (learn.save_pretrained("folder"), learn.save_gguf("a.gguf"), "run")]
-    assert "cannot hold answers to the 3 labels" in capsys.readouterr().err
+    assert "llama-server -m a.gguf --grammar-file a.gbnf" in capsys.readouterr().err
     for lm in [*models, load_learner("export.pkl").lm, classifier(tok).load("saved").lm]:
         assert {*lm.answer(QUESTIONS[:3])} <= {*TABLE.category}
         assert lm.grade(TABLE[:2]).grader == "token_f1"
@@ -236,7 +235,7 @@ def test_a_grader_of_ones_own_is_remembered_by_name_and_gets_what_it_names(tok, 
         return record["points"] * finished + len(thought)
 
     table = TABLE.assign(points=0.25)
-    learn = learner(CausalLMDataLoaders.from_chats(table, tok, **COLUMNS), metrics=Graded(exact_match, n=2))
+    learn = learner(CausalLMDataLoaders.from_labels(table, tok, label_col="category"), metrics=Graded(exact_match, n=2))
     learn.fit_steps(1)
     table.to_json("test.jsonl", orient="records", lines=True)
     assert learn.grade().mean == learn.grade("test.jsonl").mean == 0.25
@@ -287,7 +286,7 @@ def test_a_batch_that_runs_out_of_memory_is_halved(tuned):
 def test_faults_name_their_row(tuned):
     lm = load_lm(tuned)
     with pytest.raises(ValueError, match="Prompt 1 .* context holds 128"):
-        lm.answer(["a", TEXT])
+        load_lm(lm.model, lm.tokenizer).answer(["a", TEXT])  # which has no labels, and so cuts no text
     with pytest.raises(ValueError, match="Prompt 2 .*float"):
         lm.answer(["a", "b", float("nan")])
     with pytest.warns(FastlmWarning, match="2 of 2 answers were cut"):
@@ -348,6 +347,7 @@ def test_graders(grader, answer, reference, score):
     assert grader(answer, reference) == score
 
 
+@cut_is_fine
 def test_grades_remember_the_columns_and_come_from_a_gguf_too(tuned):
     table = TABLE.assign(category=TABLE.category.replace({"sang": "<b>sang"}))
     table.to_csv("test.csv", index=False)
@@ -358,7 +358,8 @@ def test_grades_remember_the_columns_and_come_from_a_gguf_too(tuned):
     assert grades.most_confused() == [("<b>sang", "sang", 30)]
     assert grades.by_label.score.to_dict() == {"<b>sang": 0, "it ran": 1, "it sat": 1}
     assert "30 references are outside the 3 labels" in str(grades)
-    assert lm.grade("test.csv", choices=False).n_invented == 30
+    assert lm.grade("test.csv", choices=False).n_invented == 0  # "sang" is no reference here, but it is a label
+    assert lm.grade("test.csv", choices=False, temperature=99.0, max_new_tokens=1).n_invented > 60
     assert "<b>sang" not in grades._repr_html_()
     assert load_lm(lm.save_gguf("a.gguf")).grade("test.csv").table.answer.equals(grades.table.answer)
     assert (

@@ -3,6 +3,7 @@
 import random
 import re
 import textwrap
+from functools import partial
 
 import pytest
 import torch
@@ -50,12 +51,12 @@ def bases(tmp_path_factory):
     return folder
 
 
-def on_chats(base, seed, answer, n=160, **options):
+def on_chats(base, seed, answer, n=160, constructor=CausalLMDataLoaders.from_chats, **options):
     torch.manual_seed(seed)
     rng = random.Random(seed)
     train, valid = records(rng, n, answer), records(rng, 40, answer)
     train = [row for row in train if row["question"] not in {each["question"] for each in valid}]
-    return causal_lm_learner(CausalLMDataLoaders.from_chats(train, base, valid, seed=seed), **options)
+    return causal_lm_learner(constructor(train, base, valid, seed=seed), **options)
 
 
 def on_random_text(base, seed, n_documents, **options):
@@ -237,7 +238,8 @@ def test_a_model_that_can_only_guess_is_not_flattered_by_near_copies(bases, seed
 
 
 def test_a_labeller_is_called_that(bases, seed):
-    learn = on_chats(bases / "chat", seed, ANIMALS.get)
+    from_labels = partial(CausalLMDataLoaders.from_labels, label_col="answer")
+    learn = on_chats(bases / "chat", seed, ANIMALS.get, constructor=from_labels)
     learn.fit_steps(120, 1e-2, valid_every=60)
     review = learn.review()
     check(review, "better", ["forgot|for longer"])

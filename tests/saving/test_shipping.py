@@ -22,6 +22,8 @@ from helpers import LINES, TEXT, config, learner, loaders
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from fastlm import CausalLM, CausalLMDataLoaders, CheckpointCallback, causal_lm_learner, load_lm, train_tokenizer
+from tests.text.test_records import template_named
+from tests.tokens.test_chats import TEMPLATES
 
 SERVER = shutil.which("llama-server") or shutil.which("llama-server", path=Path(__file__).parents[2] / ".llama-env/bin")
 needs_llama = pytest.mark.skipif(not SERVER, reason="needs llama.cpp, which `make test` fetches if micromamba is there")
@@ -29,7 +31,7 @@ AWKWARD = "It's  São\t1234567 日本 🙂\n\n  the cat's <sig> END  "
 
 
 @contextmanager
-def served(path):
+def served(path, *more_flags):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -41,7 +43,7 @@ def served(path):
     flags = f"--host 127.0.0.1 --port {port} -t 1 -np 1 --jinja -ctk f32 -ctv f32 -fa off --no-warmup".split()
     with (
         open("server.log", "w") as log,
-        subprocess.Popen([SERVER, "-m", path, *flags], stdout=log, stderr=log) as server,
+        subprocess.Popen([SERVER, "-m", path, *flags, *more_flags], stdout=log, stderr=log) as server,
     ):
         try:
             for _ in range(600):
@@ -216,20 +218,70 @@ def test_a_tuned_chat_model_answers_and_stops_in_llama_server(tok):
 def test_llama_server_at_its_defaults_gives_the_graded_answers(tok):
     source = [{"question": line[:9], "answer": ["it sat", "a dog", "on"][i % 3]} for i, line in enumerate(LINES[:21])]
     learn = learner(
-        CausalLMDataLoaders.from_chats(source, tok, source), settings={"n_layer": 1, "n_embd": 32, "n_positions": 256}
+        CausalLMDataLoaders.from_labels(source, tok, source), settings={"n_layer": 1, "n_embd": 32, "n_positions": 256}
     )
     learn.lm.model.generation_config.repetition_penalty = 1.5
     learn.fit_steps(60, 1e-2)
     graded = learn.grade(choices=False).table
     assert graded.confidence.prod() < 1e-3  # so sampling would show
-    grammar = "root ::= " + " | ".join(map(json.dumps, learn.lm.provenance.task.labels))
     with served(learn.save_gguf("labels.gguf", "f32")) as ask:
         for row in graded.itertuples():
             messages = [{"role": "user", "content": row.prompt}]
             (free,) = ask("v1/chat/completions", messages=messages)["choices"]
-            (held,) = ask("v1/chat/completions", messages=messages, grammar=grammar)["choices"]
+            (held,) = ask("v1/chat/completions", messages=messages, grammar=Path("labels.gbnf").read_text())["choices"]
             assert free["message"]["content"] == row.answer
             assert held["message"]["content"] in ("it sat", "a dog", "on")
+
+
+ODD_LABELS = ['a "b" | [c]', "back\\slash", "two\nlines", "São 日本 🙂", "# root ::= x", "a"]
+
+
+@needs_llama
+@pytest.mark.parametrize(
+    "cells, expected, options",
+    [
+        (ODD_LABELS, set(ODD_LABELS), {}),
+        ([f"class {n}" for n in range(1000)], {f"class {n}" for n in range(1000)}, {}),
+        ([["b", "a"], []], {"", "a", "b", "a, b"}, {}),
+        (["b;a"], {"a", "b", "a;b"}, {"label_delim": ";"}),
+        (["ham", "spam"], {"ham", "spam"}, {"chat_template": "qwen3"}),
+        (["ham", "spam"], {"ham", "spam"}, {"chat_template": "qwen3", "template_kwargs": {"enable_thinking": False}}),
+    ],
+    ids=["odd", "a thousand", "several or none", "several", "after an empty thought", "with no thinking"],
+)
+def test_with_its_grammar_llama_server_gives_only_the_labels(tok, cells, expected, options):
+    rows = [{"text": f"text {i}", "label": cell} for i, cell in enumerate(cells)]
+    if "chat_template" in options:
+        if not TEMPLATES:
+            pytest.skip("needs the templates in TRL's wheel")
+        options = options | {"chat_template": template_named(options["chat_template"])}
+        tok.add_tokens(["<|im_start|>"], special_tokens=True)
+        tok.add_tokens([AddedToken(tag, normalized=False) for tag in ("<think>", "</think>")])
+    learn = learner(CausalLMDataLoaders.from_labels(rows, tok, valid_pct=0, **options), settings={"n_positions": 256})
+    learn.fit_steps(1)  # so that it would write anything
+    with served(learn.save_gguf("labels.gguf", "f32"), "--grammar-file", "labels.gbnf") as ask:
+        request = {"messages": [{"role": "user", "content": "the cat"}], "max_tokens": 99}
+        sampled = ({"temperature": 9, "top_k": 0, "top_p": 1, "min_p": 0, "seed": seed} for seed in range(60))
+        choices = [ask("v1/chat/completions", **request, **each)["choices"][0] for each in [{}, *sampled]]
+    answers = {choice["message"]["content"] for choice in choices}
+    assert {choice["finish_reason"] for choice in choices} == {"stop"}
+    assert answers <= expected
+    assert len(answers) >= min(len(expected), 4)
+
+
+def test_a_grammar_goes_with_its_model_and_one_that_was_edited_is_kept(tok, dls, capsys):
+    labeller = learner(CausalLMDataLoaders.from_labels([{"text": "a", "label": "b"}], tok, valid_pct=0))
+    labeller.fit_steps(1)
+    labeller.save_gguf("out/a.gguf")
+    learner(dls).save_gguf("out/a.gguf")
+    assert not Path("out/a.gbnf").exists()
+    labeller.save_gguf("out/a.gguf")
+    edited = Path("out/a.gbnf").read_text().replace('"b"', '"c"')
+    Path("out/a.gbnf").write_text(edited)
+    labeller.save_gguf("out/a.gguf")
+    assert Path("out/a.gbnf").read_text() == edited
+    assert 'answer ::= "b"' in Path("out/a-2.gbnf").read_text()
+    assert capsys.readouterr().err.rstrip().endswith("a-2.gbnf")
 
 
 def test_what_cannot_be_written_is_refused_first_and_a_modelfile_is_kept(dls):

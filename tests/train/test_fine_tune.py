@@ -10,7 +10,8 @@ from fastai.callback.core import Callback
 from helpers import LINES, Fail, learner, loaders, same, weights
 
 from fastlm import GRPO, CausalLMDataLoaders, CheckpointCallback, causal_lm_learner
-from fastlm.train.fine_tune import TokenDropout, plan_for
+from fastlm.data.layouts import row_length
+from fastlm.train.fine_tune import plan_for
 
 LABELLED = [{"question": line[:20], "answer": ["it sat", "a dog"]["cat" in line[:20]]} for line in LINES]
 PAIRS = [{"prompt": line[:9], "chosen": "the cat", "rejected": "a dog"} for line in LINES]
@@ -71,7 +72,7 @@ def test_with_nothing_to_validate_it_chooses_the_length_alone(tok, base, capsys)
 
 
 def test_labels_are_chosen_by_their_grade(tok, base):
-    learn = tuner(CausalLMDataLoaders.from_chats(LABELLED[:54], tok, LABELLED[54:], seq_len=64), base)
+    learn = tuner(CausalLMDataLoaders.from_labels(LABELLED[:54], tok, LABELLED[54:], seq_len=64), base)
     learn.fine_tune()
     assert learn.grade(choices=False).mean == max(row["exact_match"] for row in learn.recorder.rows)
     assert [metric.name for metric in learn.metrics] == ["accuracy", "perplexity"]
@@ -81,28 +82,28 @@ def test_json_is_chosen_by_its_grade(tok, base):
     rows = [{"question": f"cat {i}", "answer": {"a": i}} for i in range(8)]
     learn = tuner(CausalLMDataLoaders.from_chats(rows, tok, rows[:4], seq_len=64), base)
     learn.fine_tune()
-    assert not learn.lm.provenance.task.labels
+    assert learn.lm.labels == []
     assert learn.grade().mean == max(row["same_json"] for row in learn.recorder.rows) > 0
 
 
 def test_steps_on_labels_accumulate_to_sixteen_rows(tok, base, capsys):
-    dls, sizes = CausalLMDataLoaders.from_chats(LABELLED * 3, tok, valid_pct=0, bs=4, seq_len=64), set()
+    dls, sizes = CausalLMDataLoaders.from_labels(LABELLED * 3, tok, valid_pct=0, bs=4, seq_len=64), set()
     tuner(dls, base).fine_tune(cbs=Callback(after_pred=lambda cb: sizes.add(len(cb.xb[0]))))
-    assert "steps of 16 conversations" in capsys.readouterr().err
+    assert "steps of 16 texts" in capsys.readouterr().err
     assert max(sizes) == 4
 
 
-def test_token_dropout_takes_only_from_questions(tok):
-    dls = CausalLMDataLoaders.from_chats(LABELLED, tok, valid_pct=0, bs=70, shuffle=False)
-    (x, y), seen = dls.one_batch(), []
-    keep = Callback(after_pred=lambda cb: seen.append((cb.xb[0], cb.yb[0])))
-    learner(dls).fit(1, cbs=[TokenDropout(dls.train_ds, first=0, p=0.5), keep])
-    ((thin_x, thin_y),) = seen
-    assert torch.equal(thin_y[thin_y >= 0], y[y >= 0])
-    assert torch.equal(thin_x[thin_y >= 0], x[y >= 0])
-    prompts = [tok.decode(ids[: int((targets >= 0).nonzero()[0]) + 1]) for ids, targets in zip(thin_x, thin_y)]
-    assert all(prompt.startswith("User:\n") and prompt.endswith("Assistant:\n") for prompt in prompts)
-    assert sum(row["question"] in prompt for row, prompt in zip(LABELLED, prompts)) < 20
+@pytest.mark.parametrize("constructor", ["from_labels", "from_chats"])
+def test_it_trains_on_the_rows_as_they_are(tok, base, constructor):
+    rows = [{"question": f"ZIP {n * 1237} valid?", "answer": ["no", "yes"][n > 8]} for n in range(1, 41)]
+    dls, seen = getattr(CausalLMDataLoaders, constructor)(rows, tok, valid_pct=0), set()
+
+    def note(cb):
+        for x, y in zip(cb.xb[0], cb.yb[0]):
+            seen.add(tuple(x[: row_length(y)].tolist()))
+
+    tuner(dls, base).fine_tune(cbs=Callback(after_pred=note))
+    assert seen == {tuple(x.tolist()) for x, _ in dls.train_ds}
 
 
 def test_preferences_are_learned(tok, base):

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import fastai.text.all
 import pytest
+import released_labellers
 import released_runs
 import transformers
 from helpers import LINES, Fail, SimPO, learner, loaders, texts, tokens
@@ -24,6 +25,7 @@ from fastlm import (
     exact_match,
     load_lm,
 )
+from fastlm.cli.main import main
 from fastlm.tokens.packs import Pack
 from fastlm.upgrades.old_paths import OLD_PATHS
 
@@ -320,3 +322,45 @@ def test_a_released_model_keeps_the_split_that_it_was_trained_with(name, capsys)
     assert learn.validate()[0] == pytest.approx(expected["loss"], abs=1e-5)
     assert tokens(dls.valid) != todays
     assert capsys.readouterr().err.count("these loaders now have that split") == 1
+
+
+@pytest.fixture(params=["labeller-4", "labeller-5"])
+def labeller(request):
+    "What a release's labeller gave. Its files are copied to the working folder."
+    shutil.copytree(FIXTURES.with_name(request.param), ".", dirs_exist_ok=True)
+    return json.loads(Path("expected.json").read_text())
+
+
+@pytest.mark.filterwarnings("ignore:load_learner")
+def test_a_stored_labeller_opens_with_its_labels(labeller):
+    learn = released_labellers.learner(released_labellers.as_labels(), model_dir=".")
+    opened = [load_lm("model"), load_lm("model.gguf"), learn.load("trained").lm]
+    if labeller["versions"] == released_runs.VERSIONS:
+        opened.append(fastai.text.all.load_learner("export.pkl").lm)
+    for lm in opened:
+        assert lm.labels == released_labellers.LABELS
+        assert lm.answer(labeller["valid"]) == labeller["answers"]
+        assert lm.grade(released_labellers.ROWS).n_invented == 0
+    assert load_lm("run").labels == released_labellers.LABELS
+
+
+@pytest.mark.parametrize("loaders", [released_labellers.as_chats, released_labellers.as_labels])
+def test_a_stored_labeller_keeps_its_split_and_its_run_ends_as_it_would_have(labeller, loaders):
+    assert causal_lm_learner(loaders(), "model").grade().table.prompt.tolist() == labeller["valid"]
+    learn = released_labellers.learner(loaders())
+    learn.fit_steps(6, 1e-2, cbs=[CheckpointCallback("run"), Fail(3)])
+    assert learn.validate()[0] == pytest.approx(labeller["loss"], abs=2e-5)
+
+
+def test_a_run_of_0_2_0_keeps_its_labels_when_the_same_program_resumes_it():
+    shutil.copytree(FIXTURES.with_name("labeller-4"), ".", dirs_exist_ok=True)
+    learn = released_labellers.learner(released_labellers.as_chats())
+    learn.fit_steps(6, 1e-2, cbs=CheckpointCallback("run"))
+    assert learn.lm.labels == released_labellers.LABELS
+
+
+def test_a_stored_labellers_answers_and_grammar_are_still_known_as_ours(labeller, capsys):
+    assert main(["answer", "model", "new.csv", "--out", "done.csv"]) == 0
+    assert "has 2 of 2 rows already" in capsys.readouterr().err
+    load_lm("model").save_gguf("model.gguf")
+    assert [path.name for path in Path().glob("*.gbnf")] == ["model.gbnf"]
