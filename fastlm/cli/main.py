@@ -241,10 +241,10 @@ def _add_chat(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--template-kwargs", type=_json_object, metavar="JSON", help="keywords for the chat template")
 
 
-def _add_answering(parser: argparse.ArgumentParser) -> None:
+def _add_answering(parser: argparse.ArgumentParser, what: str) -> None:
     _add_sampling(parser, 256, temperature=0)
-    _add_records(parser, "a table, or JSON Lines")
-    parser.add_argument("--bs", type=_count, help="prompts at a time")
+    _add_records(parser, what)
+    parser.add_argument_group("memory").add_argument("--bs", type=_count, help="prompts at a time")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--choices", nargs="+", metavar="TEXT", help="the only answers allowed, or a file with one on each line")
     add("--no-choices", action="store_true", help="allow any text, where training had labels")
@@ -252,7 +252,7 @@ def _add_answering(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_answer(parser: argparse.ArgumentParser) -> None:
-    _add_answering(parser)
+    _add_answering(parser, "a table, or JSON Lines")
     parser.add_argument(
         "--out", required=True, type=_path, metavar="FILE", help="a .csv, .tsv or .jsonl; run again to go on"
     )
@@ -261,7 +261,7 @@ def _add_answer(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_grade(parser: argparse.ArgumentParser) -> None:
-    _add_answering(parser)
+    _add_answering(parser, "a table, JSON Lines, or a folder")
     parser.add_argument("--grader", metavar="NAME", help=f"{_GRADER} (default: that of training, or one that suits)")
     parser.add_argument("--base", metavar="MODEL", help="compare with this model, row by row")
     parser.add_argument(

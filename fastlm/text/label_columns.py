@@ -14,7 +14,7 @@ from itertools import chain, islice
 from typing import cast
 
 from ..runtime.messages import InputError, first_few, option
-from .conversations import column_list
+from .conversations import column_list, is_blank
 from .decoding import Column, ReadOptions
 from .labelled import LabelSpec, Row
 from .reader import kind_of
@@ -50,6 +50,7 @@ def _left_over(rows: Sequence[Row], spec: LabelSpec) -> list[Column]:
 
 def _label_among(rows: Sequence[Row], columns: list[Column], n_expected: int, place: str) -> Column:
     "Return the one of `columns` with the fewest distinct values, if they are as many as expected."
+    columns = [column for column in columns if not all(is_blank(row.get(column)) for row in rows)]
     n_distinct = [len({str(row.get(column)) for row in rows}) for column in columns]
     if len(columns) != n_expected or n_distinct.count(min(n_distinct)) > 1:
         names = [repr(name) for name in dict.fromkeys(chain.from_iterable(rows))]

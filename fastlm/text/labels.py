@@ -7,6 +7,7 @@ __all__ = ['LIST_DELIMITER', 'check_spellings', 'Labels']
 
 # %% ../../nbs/text/10_labels.ipynb #94dbacb9
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -17,7 +18,7 @@ from ..runtime.messages import InputError, first_few, option
 # %% ../../nbs/text/10_labels.ipynb #5bfaa4e7
 def _folded(label: str) -> str:
     "Return what the spellings of one label have in common."
-    return re.sub(r"\A([-+]?\d+)\.0+\Z", r"\1", label.casefold())
+    return re.sub(r"\A([-+]?\d+)\.0+\Z", r"\1", unicodedata.normalize("NFKC", label).casefold())
 
 
 def _spellings(labels: Iterable[str]) -> dict[str, list[str]]:

@@ -67,6 +67,8 @@ def test_every_label_is_kept(cells):
         ("{flipped}", {"label_col": 0}),
         ("{flipped}", {"label_col": 0, "text_col": 1, "header": False}),
         (",kind,sms\n{numbered}", {}),
+        ("{trailing}", {}),
+        ("sms,kind\n{rows}\nsms,kind", {}),
     ],
 )
 def test_a_table_is_read_however_it_names_its_columns(content, options):
@@ -74,6 +76,7 @@ def test_a_table_is_read_however_it_names_its_columns(content, options):
     rows = {
         "rows": "\n".join(f'"{text}",{label}' for text, label in SMS),
         "flipped": "\n".join(flipped),
+        "trailing": "\n".join(f"{row}," for row in flipped),
         "numbered": "\n".join(f"{i},{row}" for i, row in enumerate(flipped)),
     }
     assert read(write({"sms.csv": content.format(**rows)}) / "sms.csv", **options) == SMS
@@ -142,6 +145,7 @@ def test_spellings_of_a_label_are_an_error_until_the_set_is_listed():
         labelled(rows[::3], valid=rows[1:2])
     assert [label for _, label in read(rows, labels=["spam", "ham"])] == ["spam"] * 3 + ["ham"]
     assert labelled(with_labels(["news", "news ", " news"])).labels == ["news"]
+    assert read(with_labels(["cafe\u0301"]), labels=["caf\xe9"]) == [("text 0", "caf\xe9")]
 
 
 def test_listed_labels_are_the_whole_set():
