@@ -11,6 +11,7 @@ __all__ = ['PASSAGE', 'N_PASSAGES', 'N_OWN_ROWS', 'Curves', 'answers_in', 'sampl
 import copy
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -135,12 +136,21 @@ def _copies_its_prompt(row: Row, tokenizer: Tokenizer) -> bool:
     return 2 * sum(f" {piece} " in prompt for piece in pieces) >= max(len(pieces), 1)
 
 
+def _short_and_repeated(rows: list[Row]) -> set[tuple[int, ...]]:
+    "Return the answers of up to 20 tokens that follow several different prompts."
+    exchanges = {(tuple(row.context), tuple(row.targets)) for row in rows}
+    counts = Counter(answer for _, answer in exchanges)
+    return {answer for answer, n in counts.items() if n > 1 and len(answer) <= 20}
+
+
 def own_passages(
     train: Layout, held_out: Layout, tokenizer: Tokenizer, n: int, context: int | None
 ) -> tuple[list[Row], list[Row]]:
     "Return the passages of each split that are its own."
-    pools = [[tuple(row.targets) for row in passages_of(layout, 1000, context)] for layout in (train, held_out)]
-    shared = {*pools[0]} & {*pools[1]}
+    pools = [passages_of(layout, 1000, context) for layout in (train, held_out)]
+    shared = {tuple(row.targets) for row in pools[0]} & {tuple(row.targets) for row in pools[1]}
+    if train.has_turns:
+        shared |= _short_and_repeated(pools[0])
 
     def is_own(row: Row) -> bool:
         return tuple(row.targets) not in shared and not (train.has_turns and _copies_its_prompt(row, tokenizer))

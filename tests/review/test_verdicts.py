@@ -249,6 +249,18 @@ def test_a_labeller_is_called_that(bases, seed):
     assert "labeller" in " ".join(learn.review(rows).findings)
 
 
+def test_short_answers_that_several_questions_have_are_no_reciting(bases, seed):
+    rng = random.Random(seed)
+    facts = {words(rng, 3): words(rng, 2) for _ in range(12)}
+    rows = [{"question": f"{lead} {key}", "answer": fact} for key, fact in facts.items() for lead in ("a", "the", "on")]
+    learn = causal_lm_learner(CausalLMDataLoaders.from_chats(rows, bases / "chat", seed=seed))
+    learn.fit_steps(400, 5e-3)
+    assert learn.grade(learn.dls.train).mean > 0.9
+    review = learn.review()
+    assert review.memorised == 0
+    assert "word for word" not in str(review)
+
+
 def test_what_is_copied_from_the_prompt_is_no_reciting(bases, seed):
     rng = random.Random(seed)
     rows = [{"question": (text := words(rng, 3)), "answer": {"the words": text}} for _ in range(46)]
