@@ -5,13 +5,26 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import answers, chats, corpus, fine_tuning, forgetting, half, races, recipes, rewards, scaling, speed
+from benchmarks import (
+    answers,
+    chats,
+    corpus,
+    fine_tuning,
+    forgetting,
+    half,
+    labelling,
+    races,
+    recipes,
+    rewards,
+    scaling,
+    speed,
+)
 
 ALL = [
     fine_tuning.small_text,
     fine_tuning.large_text,
     fine_tuning.minutes,
-    fine_tuning.labels,
+    labelling.labels,
     fine_tuning.json_answers,
     fine_tuning.open_answers,
     speed.training,

@@ -1,6 +1,5 @@
 """Answering in bulk: SmolLM2-135M-Instruct on the instructions and Banking77."""
 
-import os
 import tempfile
 import time
 from collections import defaultdict
@@ -86,9 +85,7 @@ def n_same(runs: list[Result], others: list[Result]) -> int:
 def answering(data: str, repeats: int) -> None:
     "answers a second beside transformers' generate at its best batch size, freely and among a tuned model's labels"
     with tempfile.TemporaryDirectory() as folder:
-        labeller = (
-            os.environ.get("BENCHMARK_LABELLER") or run("answers.labeller_job", data=data, folder=folder)["model"]
-        )
+        labeller = run("answers.labeller_job", data=data, folder=folder)["model"]
         for task, model in {"banking77": labeller, "instructions": MODEL}.items():
             job = {"job": "answers.answer_job", "data": data, "task": task, "model": model}
             best = best_batch_size(job)

@@ -1,6 +1,5 @@
 """`fine_tune()` with no arguments, beside the best of 1, 2 and 4 plain epochs. Test rows choose nothing."""
 
-import os
 import time
 from functools import partial
 from pathlib import Path
@@ -8,7 +7,6 @@ from pathlib import Path
 import pandas as pd
 from fastai.torch_core import set_seed
 
-from benchmarks.answers import banking
 from benchmarks.chats import MODEL, instructions, only
 from benchmarks.harness import Result, run, table
 from fastlm import CausalLMDataLoaders, CausalLMLearner, causal_lm_learner
@@ -83,22 +81,6 @@ def minutes(data: str, repeats: int) -> None:
         "fine_tuning.text_job", data=data, model="distilgpt2", language="English", kb=1000, epochs=None, minutes=1
     )
     table(["seconds", "loss"], [[result["seconds"], result["loss"]]])
-
-
-def labels_job(data: str, folder: str | None) -> Result:
-    set_seed(0)
-    learn = causal_lm_learner(CausalLMDataLoaders.from_labels(banking(data, "train_10"), MODEL, seed=0))
-    result = _train(learn, None)
-    if folder:
-        learn.save_pretrained(folder)
-    grades = learn.grade(banking(data, "test"))
-    return result | {"right": grades.mean, "95% interval": "{:.3f} to {:.3f}".format(*grades.interval)}
-
-
-def labels(data: str, repeats: int) -> None:
-    "fine_tune() on Banking77's ten-shot split, graded on the whole test set"
-    result = run("fine_tuning.labels_job", data=data, folder=os.environ.get("BENCHMARK_LABELLER"))
-    table(list(result), [list(result.values())])
 
 
 def answers_job(data: str, task: str, epochs: int | None) -> Result:
