@@ -31,7 +31,7 @@ from fastlm.cli.arguments import (
     spec_of,
 )
 from .training import saved_curves, train
-from ..data.dataloaders import CausalLMDataLoaders
+from ..data.dataloaders import CausalLMDataLoaders, remark_on_labels
 from ..data.views import shortened
 from ..grades.graders import GRADERS
 from ..lm.causal_lm import CausalLM, load_lm
@@ -195,7 +195,10 @@ def grade(args: Namespace) -> None:
 
 
 def report(args: Namespace) -> None:
-    _result(named_loaders(args, named_source(args), args.tokenizer).report(), args.json)
+    source = named_source(args)
+    dls = named_loaders(args, source, args.tokenizer)
+    remark_on_labels(dls.train, source)
+    _result(dls.report(), args.json)
 
 # %% ../../nbs/cli/04_commands.ipynb #97298024
 def _piped() -> str:

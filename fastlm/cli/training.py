@@ -28,7 +28,7 @@ from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from fastai.torch_core import set_seed
 
 from .arguments import given, named_grader, named_loaders, named_source, spec_of
-from ..data.dataloaders import splits_of
+from ..data.dataloaders import remark_on_labels, splits_of
 from ..lm.causal_lm import CausalLM
 from ..models.gru_config import GRUConfig
 from ..models.loading import gpt2_config
@@ -208,9 +208,9 @@ def train(args: Namespace) -> None:
     with redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as scratch:
         options: Options = given(args, *_LEARNING.split()) | {"path": checkpoints or scratch, "model_dir": "."}
         source = named_source(args, spec_of(args, DataSpec(kind="prompts" if args.reward else None)))
-        learn = causal_lm_learner(
-            named_loaders(args, source, _tokenizer(args, source)), model, **options, **_ways_to_learn(args)
-        )
+        dls = named_loaders(args, source, _tokenizer(args, source))
+        remark_on_labels(dls.train, source)
+        learn = causal_lm_learner(dls, model, **options, **_ways_to_learn(args))
         if args.reward and not args.epochs and not args.steps:
             notice("A reward cannot tell when to stop, so this is one pass. --steps or --epochs names the length.")
             args.epochs = 1

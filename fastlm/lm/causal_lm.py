@@ -31,7 +31,7 @@ from ..models.vocabulary import Model, add_stop_id, fit_vocabulary
 from ..runtime.basics import Options, accepts, keyword_fields
 from ..runtime.devices import Device, best_device
 from ..runtime.distributed import has_shards, run_on_main
-from ..runtime.messages import InputError, check_counts, notice, option
+from ..runtime.messages import InputError, check_counts, first_few, notice, option
 from ..runtime.model_folder import finish_save
 from ..saving.card import Provenance, hub_name
 from ..saving.checkpoints import checkpoints_at, open_newest
@@ -39,9 +39,11 @@ from ..saving.gguf import open_gguf, save_as_gguf
 from ..saving.hub import push
 from ..saving.pretrained import is_adapter_folder, load_adapters, open_saved, save_folder
 from ..text.conversations import Columns
-from ..text.labelled import LabelSpec
+from ..text.label_columns import has_columns
+from ..text.labelled import LabelSpec, text_in
 from ..text.labels import Labels
 from ..text.messages import Message, message_of
+from ..text.records import frame_records
 from ..text.sources import Content, DataSpec, open_source
 from ..text.splits import TextSource
 from ..tokens.prompts import Example
@@ -49,6 +51,15 @@ from ..tokens.templates import template_of
 from ..tokens.tokenizers import TokenizerLike, hub_options, id_count, load_tokenizer, locate, repair
 
 # %% ../../nbs/lm/09_causal_lm.ipynb #b64ef340
+def _texts_of_table(table: pd.DataFrame, trained: DataSpec) -> pd.Series:
+    "Return the text of each row, for a labeller whose texts are made of several columns."
+    if trained.kind != "labels" or not isinstance(trained.text_col, list):
+        raise TypeError("prompts is a table. Pass the column that holds the questions.")
+    if not has_columns(table.columns, trained.text_col):
+        raise InputError(f"The model labels the columns {first_few(trained.text_col)}, and the table lacks one.")
+    return pd.Series([text_in(row, trained.text_col) for row in frame_records(table)], table.index)
+
+
 class CausalLM:
     "A Hugging Face causal language model with a tokenizer that fits it."
 
@@ -213,10 +224,10 @@ class CausalLM:
 
         An answer is the likeliest of `choices`, which are training's labels if it had any; `False` allows any text.
         With a `schema`, every answer that ends is JSON that fits it. With `details` the result is a DataFrame with
-        `answer`, `confidence` and `finished`.
+        `answer`, `confidence` and `finished`. A labeller whose `text_col` was a list takes a DataFrame.
         """
         if hasattr(prompts, "columns"):
-            raise TypeError("prompts is a table. Pass the column that holds the questions.")
+            prompts = _texts_of_table(prompts, self.provenance.task.spec)
         options |= {"system": system, "choices": choices, "schema": schema, "n": n, "seed": seed}
         answerer = answerer_of(self, options | {"temperature": temperature, "max_new_tokens": max_new_tokens})
         questions = [prompts] if isinstance(prompts, str) else list(prompts)

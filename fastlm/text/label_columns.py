@@ -33,6 +33,8 @@ def _named(rows: Sequence[Row], spec: LabelSpec, place: str) -> LabelSpec:
     "Return `spec` with the table's own name for each column that it gives."
     texts = [_column(rows, column, place, "text_col") for column in column_list(spec.text_col)]
     label = None if spec.label_col is None else _column(rows, spec.label_col, place, "label_col")
+    if label in texts:
+        raise InputError(f"The column {label!r} is both the text and the label. Take it out of {option('text_col')}.")
     return replace(spec, text_col=texts[0] if isinstance(spec.text_col, str | int) else texts or None, label_col=label)
 
 

@@ -23,7 +23,7 @@ from ..runtime.messages import InputError, option
 from ..runtime.writing import cache_errors
 from ..text.conversations import Columns, column_list
 from ..text.labels import LIST_DELIMITER, Labels, check_spellings
-from ..text.messages import Conversation, keys_of
+from ..text.messages import END_THINK, THINK, Conversation, keys_of
 from ..text.reader import records_in
 from ..text.records import BadRecord, Record
 from ..text.sources import DataSpec, convert_records, read_conversations, records_of
@@ -264,11 +264,15 @@ class LabelStore(ChatStore):
             check_spellings(chain(found, *labels_by_row(valid)))
         delimiter = stated.delimiter or (LIST_DELIMITER if may_be_several else None)
         self.labels = Labels(stated.names or tuple(sorted(found)), delimiter, may_be_none)
-        self._check_tokens_differ()
+        self._check_learnable()
 
-    def _check_tokens_differ(self) -> None:
-        by_ids: dict[tuple[int, ...], str] = {}
+    def _check_learnable(self) -> None:
+        "Refuse labels that could never be answered."
+        assert self.template.ending is not None
+        ends, by_ids = (self.template.ending[0], self.tokenizer.eos_token), dict[tuple[int, ...], str]()
         for label in self.labels.names:
+            if label.startswith(THINK) or END_THINK in label or label.endswith(ends):
+                raise InputError(f"The label {label!r} would be read as a thought or as the end of a turn. Rename it.")
             other = by_ids.setdefault(tuple(self.asker.answer_ids(label)), label)
             if other != label:
                 raise InputError(

@@ -11,6 +11,7 @@ from bisect import bisect_right
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from numbers import Real
 from typing import TypeAlias, cast
 
 import numpy as np
@@ -18,8 +19,18 @@ from tokenizers import Encoding
 from tokenizers import Tokenizer as Backend
 
 from ..runtime.basics import Options
-from ..text.messages import END_THINK, THINK, Conversation, Keys, Message, keys_of, message_of, split_thought
-from ..text.records import BadRecord
+from fastlm.text.messages import (
+    END_THINK,
+    THINK,
+    Conversation,
+    Keys,
+    Message,
+    keys_of,
+    message_of,
+    split_thought,
+    text_of,
+)
+from ..text.records import BadRecord, is_missing
 from .encoder import Encoder
 from .templates import ANSWER, ESCAPE, EXCHANGE, THOUGHT, ChatTemplate, any_of, unescaped, with_escape
 from .tokenizers import Tokenizer, backend_of, decode, encode
@@ -32,6 +43,8 @@ def conversation_of(
     prompt: Prompt, system: str | None = None, tools: list[object] | None = None, keywords: Options | None = None
 ) -> Conversation:
     "Return `prompt` as messages. `system`, `tools` and the template's `keywords` are for one that has none."
+    if isinstance(prompt, Real) and not is_missing(prompt):  # from a column of numbers, which trained as their text
+        prompt = text_of(prompt)
     if not isinstance(prompt, Conversation):
         if not isinstance(prompt, Iterable) or isinstance(prompt, Mapping):
             raise BadRecord(f"a prompt is a text or a list of messages, not a {type(prompt).__name__}")

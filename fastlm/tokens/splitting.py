@@ -135,7 +135,7 @@ def split_by_label(
     chosen = stratified(sizes, np.array([zlib.crc32(label.encode()) for label in rarest], np.uint64), valid_pct, seed)
     can_be_spared = np.array([n_groups[label] > 1 for label in rarest])
     if not can_be_spared.any():
-        notice("Each text has a label that no other has, so all train and none validates.")
+        notice("Each distinct text has a label that no other has, so all train and none validates.")
         return stream, stream.take([])
     if not chosen.any():  # every label's share is under half a row
         chosen[can_be_spared.argmax()] = True

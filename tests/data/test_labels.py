@@ -113,6 +113,9 @@ def test_the_label_is_found_where_the_first_rows_do_not_repeat_one():
         (with_labels([None, ""]), {}, "2 × rows with no label"),
         (with_labels([[], []]), {}, "No training row has a label"),
         ([], {}, "no rows"),
+        (SMS, {"text_col": [0, 1], "label_col": 1}, "both the text and the label"),
+        (with_labels(["a", "</think>"]), {}, "'</think>' would be read as a thought"),
+        (with_labels(["a", f"a{EOT}"]), {}, "or as the end of a turn"),
     ],
 )
 def test_what_is_ambiguous_or_wrong_is_named(source, options, message):

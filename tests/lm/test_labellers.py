@@ -177,6 +177,17 @@ def test_a_class_of_long_texts_trains_and_is_asked_as_it_trained(tok, options, c
     assert "8 of the texts were too long" in str(grades)
 
 
+def test_numbers_and_several_columns_are_asked_as_they_trained(tok):
+    table = pd.DataFrame({"zip": [12345, 1234], "city": ["mat", "tree"], "label": ["yes", "no"]}, index=[7, 3])
+    for columns in ("zip", ["zip", "city"]):
+        learn = trained(CausalLMDataLoaders.from_labels(table, tok, table, text_col=columns), steps=2)
+        answers = learn.answer(table[columns], details=True)
+        assert answers.confidence.tolist() == pytest.approx(learn.grade().table.confidence.tolist())
+        assert answers.index.equals(table.index)
+    with pytest.raises(ValueError, match="columns zip, city, and the table lacks one"):
+        learn.answer(table[["zip"]])
+
+
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
     torch.manual_seed(0)
