@@ -91,6 +91,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'fastlm/cli/answer_files.py'),
                                          'fastlm.cli.answer_files._model_digest': ( 'cli/answer_files.html#_model_digest',
                                                                                     'fastlm/cli/answer_files.py'),
+                                         'fastlm.cli.answer_files._only_column_of_texts': ( 'cli/answer_files.html#_only_column_of_texts',
+                                                                                            'fastlm/cli/answer_files.py'),
                                          'fastlm.cli.answer_files.answer_file': ( 'cli/answer_files.html#answer_file',
                                                                                   'fastlm/cli/answer_files.py'),
                                          'fastlm.cli.answer_files.check_free': ( 'cli/answer_files.html#check_free',

@@ -31,11 +31,13 @@ from ..lm.causal_lm import CausalLM, answerer_of
 from ..runtime.basics import Options
 from ..runtime.messages import InputError, notice, option, progress
 from ..runtime.writing import atomic_write, check_writable, write_errors
+from ..saving.task import Task
 from ..text.conversations import Columns, Entry, column_list, prompt_of
 from ..text.decoding import ReadOptions
 from ..text.files import FileList, is_folder
 from ..text.label_columns import with_header_settled
 from ..text.labelled import text_in
+from ..text.labels import Labels
 from ..text.messages import Conversation, text_of
 from ..text.reader import RECORD_READERS, kind_of
 from ..text.records import QUESTION_KEYS, TURN_KEYS, BadRecord, Number, Record, Repeated, choose_column, fold_name
@@ -221,21 +223,30 @@ class AnswerLines:
         return self.cells([*names, *self.columns.values()])
 
 # %% ../../nbs/cli/03_answer_files.ipynb #0c316fb8
-def _labellers_columns(path: Path, spec: DataSpec, trained: DataSpec) -> str | list[str] | None:
-    "Return the columns that a labeller's texts were in. A position does not count against the only column of words."
-    if isinstance(trained.text_col, int):
-        records, _ = first_records(FileList([str(path)]), spec.file_options)
-        rows = [record for record in records if isinstance(record, Mapping)]
-        with suppress(InputError):
-            return str(choose_column(rows, None, str(path))) if rows else None
-    names = list(map(str, column_list(trained.text_col)))
-    return names[0] if isinstance(trained.text_col, str | int) else names
+def _only_column_of_texts(path: Path, spec: DataSpec, labels: Labels) -> str | None:
+    "Return the only column of the table that holds words, unless those are `labels`."
+    records, _ = first_records(FileList([str(path)]), spec.file_options)
+    rows = [record for record in records if isinstance(record, Mapping)]
+    with suppress(InputError):
+        column = choose_column(rows, None, str(path)) if rows else None
+        if not all(labels.spelled(str(row.get(column)).strip()) for row in rows):
+            return str(column)
+    return None
+
+
+def _labellers_columns(path: Path, spec: DataSpec, task: Task) -> str | list[str]:
+    "Return the columns in which a labeller finds its texts."
+    columns = task.spec.text_col
+    if isinstance(columns, int):  # a position may hold something else in another table, such as an id
+        return _only_column_of_texts(path, spec, task.labels) or str(columns)
+    return columns if isinstance(columns, str) else [str(column) for column in column_list(columns)]
 
 
 class Questions:
     "The records of the file at `path`, each with its prompt, or None if it is blank."
 
-    def __init__(self, path: Path, spec: DataSpec, trained: DataSpec) -> None:
+    def __init__(self, path: Path, spec: DataSpec, task: Task) -> None:
+        trained = task.spec
         if spec.text_col is not None and spec.user_col is not None:
             raise InputError(f"{option('text_col')} and {option('user_col')} both name the question. Pass one.")
         if is_folder(path) or kind_of(str(path), spec) not in RECORD_READERS:
@@ -244,7 +255,7 @@ class Questions:
         self.is_for_labeller = trained.kind == "labels"
         if self.is_for_labeller:
             spec = replace(spec, header=with_header_settled(str(path), spec.file_options, trained).header)
-            questions_only = DataSpec(user_col=_labellers_columns(path, spec, trained))
+            questions_only = DataSpec(user_col=_labellers_columns(path, spec, task))
         source = open_source(path, replace(spec, kind="prompts"), questions_only)
         self.path, self.reading = str(path), source.spec.file_options
         rows = [row for row in first_records(source.content, self.reading)[0] if isinstance(row, Mapping)]

@@ -250,7 +250,7 @@ def export(args: Namespace) -> None:
 
 def answer(args: Namespace) -> None:
     lm = named_lm(args)
-    questions = Questions(args.data, spec_of(args), lm.provenance.task.spec)
+    questions = Questions(args.data, spec_of(args), lm.provenance.task)
     answer_file(lm, answering_options(args), questions, args.out, args.overwrite, args.details)
     say(str(args.out))
 

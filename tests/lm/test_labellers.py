@@ -256,6 +256,14 @@ def test_a_labeller_of_a_table_with_no_header_answers_new_texts_in_any_column(ba
         assert len(Path("done.csv").read_text().splitlines()) == len(content.splitlines())
 
 
+def test_a_labeller_of_numbers_is_not_asked_about_the_labels_beside_them(base):
+    Path("data.csv").write_text("12345,yes\n1234,no\n54321,yes\n4321,no\n")
+    assert main(f"train data.csv --kind labels --model {base} --out model --steps 100 --lr 1e-2".split()) == 0
+    assert main("answer model data.csv --out done.csv --details".split()) == 0
+    expected = load_lm("model").answer(["12345", "1234", "54321", "4321"], details=True).confidence
+    assert pd.read_csv("done.csv", header=None)[3].tolist() == pytest.approx(expected.tolist(), rel=1e-3)
+
+
 @pytest.mark.parametrize(
     "flags, message",
     [
