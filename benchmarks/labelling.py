@@ -12,7 +12,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from benchmarks.chats import MODEL
 from benchmarks.harness import Result, run, table
-from fastlm import CausalLMDataLoaders, TokenDropout, causal_lm_learner
+from fastlm import CausalLMDataLoaders, causal_lm_learner
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 TASKS = {
@@ -26,12 +26,12 @@ def _splits(data: str, task: str) -> list[pd.DataFrame]:
     return [pd.read_csv(Path(data, file)).set_axis(["text", "label"], axis=1) for file in TASKS[task]]
 
 
-def tuned_job(data: str, task: str, seed: int, token_dropout: bool = False, valid_pct: float = 0.1) -> Result:
+def tuned_job(data: str, task: str, seed: int, valid_pct: float) -> Result:
     set_seed(seed)
     train, test = _splits(data, task)
     learn = causal_lm_learner(CausalLMDataLoaders.from_labels(train, MODEL, valid_pct=valid_pct, seed=seed))
     start = time.perf_counter()
-    learn.fine_tune(cbs=[TokenDropout()] if token_dropout else [])
+    learn.fine_tune()
     cost = {"seconds": time.perf_counter() - start, "steps": len(learn.recorder.losses)}
     return {"right": learn.grade(test).mean} | cost
 
@@ -58,16 +58,12 @@ def embedding_job(data: str, task: str) -> Result:
 
 def labels(data: str, repeats: int) -> None:
     "the share of right labels on Banking77's ten-shot split and on CoLA, on one core"
-    variants = {
-        "fine_tune()": {},
-        "with TokenDropout": {"token_dropout": True},
-        "with valid_pct=0": {"valid_pct": 0},
-    }
+    held_out = {"fine_tune()": 0.1, "with valid_pct=0": 0}
     for task in TASKS:
         shared = {"env": {"OMP_NUM_THREADS": "1"}, "data": data, "task": task}
         results = {
-            f"{name}, seed {seed}": run("labelling.tuned_job", seed=seed, **shared, **options)
-            for name, options in variants.items()
+            f"{name}, seed {seed}": run("labelling.tuned_job", seed=seed, valid_pct=valid_pct, **shared)
+            for name, valid_pct in held_out.items()
             for seed in SEEDS
         }
         results["embedding and logistic regression"] = run("labelling.embedding_job", **shared)

@@ -33,7 +33,6 @@ _HOMES = {
     "Review": "review.page",
     "SampleCallback": "train.recorder",
     "Score": "lm.token_scores",
-    "TokenDropout": "train.token_dropout",
     "cache_size": "tokens.cache",
     "causal_lm_learner": "train.factory",
     "clear_cache": "tokens.cache",
@@ -90,7 +89,6 @@ if _TYPE_CHECKING:
     from .train.learner import CausalLMLearner as CausalLMLearner
     from .train.metrics import Graded as Graded
     from .train.recorder import SampleCallback as SampleCallback
-    from .train.token_dropout import TokenDropout as TokenDropout
 
 
 def _load(module: str) -> _Any:

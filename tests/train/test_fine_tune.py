@@ -9,7 +9,7 @@ import torch
 from fastai.callback.core import Callback
 from helpers import LINES, Fail, learner, loaders, same, weights
 
-from fastlm import GRPO, CausalLMDataLoaders, CheckpointCallback, TokenDropout, causal_lm_learner
+from fastlm import GRPO, CausalLMDataLoaders, CheckpointCallback, causal_lm_learner
 from fastlm.data.layouts import row_length
 from fastlm.train.fine_tune import plan_for
 
@@ -104,25 +104,6 @@ def test_it_trains_on_the_rows_as_they_are(tok, base, constructor):
 
     tuner(dls, base).fine_tune(cbs=Callback(after_pred=note))
     assert seen == {tuple(x.tolist()) for x, _ in dls.train_ds}
-
-
-def test_token_dropout_takes_only_from_questions_and_not_in_the_first_pass(tok):
-    dls = CausalLMDataLoaders.from_labels(LABELLED, tok, valid_pct=0, bs=70, shuffle=False)
-    (x, y), seen = dls.one_batch(), []
-    keep = Callback(after_pred=lambda cb: seen.append((cb.xb[0], cb.yb[0])))
-    learner(dls).fit(2, cbs=[TokenDropout(p=0.5), keep])
-    (first_x, _), (thin_x, thin_y) = seen
-    assert torch.equal(first_x, x)
-    assert torch.equal(thin_y[thin_y >= 0], y[y >= 0])
-    assert torch.equal(thin_x[thin_y >= 0], x[y >= 0])
-    prompts = [tok.decode(ids[: int((targets >= 0).nonzero()[0]) + 1]) for ids, targets in zip(thin_x, thin_y)]
-    assert all(prompt.startswith("User:\n") and prompt.endswith("Assistant:\n") for prompt in prompts)
-    assert sum(row["question"] in prompt for row, prompt in zip(LABELLED, prompts)) < 20
-
-
-def test_token_dropout_is_refused_where_it_would_do_nothing(dls):
-    with pytest.raises(ValueError, match="needs questions"):
-        learner(dls).fit(1, cbs=TokenDropout())
 
 
 def test_preferences_are_learned(tok, base):
