@@ -8,7 +8,7 @@ from transformers import set_seed
 
 from benchmarks.chats import instructions, only
 from fastlm import CausalLMDataLoaders, CausalLMLearner, causal_lm_learner, load_lm
-from fastlm.lm.starting_model import self_generated_texts
+from fastlm.lm.self_generated import self_generated_texts
 
 
 def loaders(data: str, corpus: str, model: str, seed: int) -> CausalLMDataLoaders:

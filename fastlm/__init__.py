@@ -31,14 +31,14 @@ _HOMES = {
     "ParentSplitter": "text.splits",
     "Report": "data.report",
     "Review": "review.page",
-    "SampleCallback": "train.recorder",
+    "SampleCallback": "train.sampling",
     "Score": "lm.token_scores",
     "cache_size": "tokens.cache",
     "causal_lm_learner": "train.factory",
     "clear_cache": "tokens.cache",
     "compare_lms": "lm.causal_lm",
     "exact_match": "grades.graders",
-    "gpt2_config": "models.loading",
+    "gpt2_config": "models.new_models",
     "load_lm": "lm.causal_lm",
     "same_json": "grades.graders",
     "same_number": "grades.graders",
@@ -53,7 +53,7 @@ _EXPORTED = _HOMES | {
     "Gelu": "kernels.switching",
     "Provenance": "saving.card",
     "Sampler": "kernels.loss",
-    "Source": "models.loading",
+    "Source": "models.notes",
     "dropout": "kernels.attention",
 }
 
@@ -68,16 +68,16 @@ if _TYPE_CHECKING:
     from .grades.graders import token_f1 as token_f1
     from .grades.grades import Grades as Grades
     from .lm.causal_lm import CausalLM as CausalLM
-    from .lm.causal_lm import load_lm as load_lm
     from .lm.causal_lm import compare_lms as compare_lms
+    from .lm.causal_lm import load_lm as load_lm
     from .lm.evaluation import Evaluation as Evaluation
     from .lm.token_scores import Score as Score
     from .models.gru_config import GRUConfig as GRUConfig
-    from .models.loading import gpt2_config as gpt2_config
-    from .objectives.objective import MicroBatch as MicroBatch
+    from .models.new_models import gpt2_config as gpt2_config
     from .objectives.distill import Distill as Distill
     from .objectives.dpo import DPO as DPO
     from .objectives.grpo import GRPO as GRPO
+    from .objectives.objective import MicroBatch as MicroBatch
     from .objectives.objective import Objective as Objective
     from .review.page import Review as Review
     from .text.splits import ParentSplitter as ParentSplitter
@@ -88,7 +88,7 @@ if _TYPE_CHECKING:
     from .train.factory import causal_lm_learner as causal_lm_learner
     from .train.learner import CausalLMLearner as CausalLMLearner
     from .train.metrics import Graded as Graded
-    from .train.recorder import SampleCallback as SampleCallback
+    from .train.sampling import SampleCallback as SampleCallback
 
 
 def _load(module: str) -> _Any:

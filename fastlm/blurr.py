@@ -28,8 +28,8 @@ from .data.loader import TokenLoader
 from .lm.causal_lm import load_lm
 from .lm.network import Network
 from .models.layers import layer_groups
-from .models.loading import context_length, open_model
-from .models.vocabulary import Model
+from .models.loading import open_model
+from .models.parts import Model, context_length
 from .runtime.basics import Options
 from .runtime.messages import notice
 from .text.decoding import ReadOptions

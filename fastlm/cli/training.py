@@ -31,10 +31,10 @@ from .arguments import given, named_grader, named_loaders, named_source, spec_of
 from ..data.dataloaders import remark_on_labels, splits_of
 from ..lm.causal_lm import CausalLM
 from ..models.gru_config import GRUConfig
-from ..models.loading import gpt2_config
+from ..models.new_models import gpt2_config
 from ..objectives.distill import Distill
 from ..objectives.grpo import GRPO
-from ..review.evidence import Curves
+from ..review.curves import Curves
 from ..runtime.basics import Options, is_main_process, keyword_fields
 from ..runtime.distributed import has_shards
 from ..runtime.messages import InputError, notice, say
@@ -50,7 +50,7 @@ from ..train.checkpoint import CheckpointCallback
 from ..train.factory import causal_lm_learner
 from ..train.learner import CausalLMLearner
 from ..train.metrics import Graded, validation_line
-from ..train.recorder import SampleCallback
+from ..train.sampling import SampleCallback
 
 # %% ../../nbs/cli/02_training.ipynb #90e56b03
 class History(Callback):

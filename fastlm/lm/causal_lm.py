@@ -25,9 +25,13 @@ from .evaluation import Evaluation, evaluate_loader, evaluate_source
 from .generation import Decoding, stream_pieces
 from .network import Network
 from .token_scores import Scores, score_text, total_logprobs
-from ..models.loading import DTYPES, check_causal, new_model, source_of, unwrap_peft
+from ..models.loading import check_causal
+from ..models.modes import DTYPES
+from ..models.new_models import new_model
+from ..models.notes import source_of
+from ..models.parts import Model, unwrap_peft
 from ..models.placing import Placement, forbid_repacking
-from ..models.vocabulary import Model, add_stop_id, fit_vocabulary
+from ..models.vocabulary import add_stop_id, fit_vocabulary
 from ..runtime.basics import Options, accepts, keyword_fields
 from ..runtime.devices import Device, best_device
 from ..runtime.distributed import has_shards, run_on_main

@@ -27,10 +27,12 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from ..kernels.switching import faster_kernels, onednn_matmuls, reusing_freed_memory
+from ..kernels.malloc import reusing_freed_memory
+from ..kernels.onednn import onednn_matmuls
+from ..kernels.switching import faster_kernels
 from .generation import Completion, Decoding, Generator, QuickTopP, constrained
-from ..models.loading import context_length, eval_mode, input_device, quiet_transformers, unwrap_peft
-from ..models.vocabulary import Model, n_rows
+from ..models.modes import eval_mode, quiet_transformers
+from ..models.parts import Model, context_length, input_device, n_rows, unwrap_peft
 from ..runtime.basics import Options
 from ..runtime.devices import BatchLimit, capabilities, free_memory, to_device
 from ..runtime.distributed import has_shards

@@ -21,8 +21,7 @@ from ..data.layouts import IGNORE, Batch, Batches, Lines, check_fits
 from ..data.loader import TokenLoader, loader_of
 from .network import Network
 from .scoring import Scorer
-from ..models.loading import context_length
-from ..models.vocabulary import Model
+from ..models.parts import Model, context_length
 from ..runtime.basics import Fields
 from ..runtime.devices import capabilities
 from ..runtime.messages import InputError, check_counts, notice, progress

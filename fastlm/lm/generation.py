@@ -29,9 +29,10 @@ from transformers import (
 )
 from transformers.modeling_outputs import CausalLMOutput
 
-from ..kernels.switching import onednn_matmuls
-from ..models.loading import context_length, eval_mode, input_device, own_autocast, unwrap_peft
-from ..models.vocabulary import Model, n_rows, stop_ids
+from ..kernels.onednn import onednn_matmuls
+from ..models.modes import eval_mode, own_autocast
+from ..models.parts import Model, context_length, input_device, n_rows, unwrap_peft
+from ..models.vocabulary import stop_ids
 from ..runtime.basics import Options, temporary_attrs
 from ..runtime.devices import fork_rng, random_state, seeded_state, set_random_state, to_device
 from ..runtime.messages import InputError, notice

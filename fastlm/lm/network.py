@@ -17,8 +17,8 @@ from ..data.layouts import IGNORE, row_length
 from ..kernels.attention import can_unpad, no_padding, pack, unpadded_hidden
 from ..kernels.loss import Head, LogitGrads, Sampler, TokenScores, gpu_logit_grads, logit_scores, scored_places
 from ..kernels.switching import faster_kernels
-from ..models.loading import eval_mode, input_device, quiet_transformers, unwrap_peft
-from ..models.vocabulary import Model, n_rows
+from ..models.modes import eval_mode, quiet_transformers
+from ..models.parts import Model, input_device, n_rows, unwrap_peft
 from ..runtime.basics import Options
 from ..runtime.devices import to_device
 from ..runtime.distributed import T

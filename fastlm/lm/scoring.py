@@ -18,9 +18,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..data.layouts import IGNORE, Batch, Layout
 from ..kernels.loss import TokenScores
-from ..kernels.switching import faster_kernels, onednn_matmuls, reusing_freed_memory
+from ..kernels.malloc import reusing_freed_memory
+from ..kernels.onednn import onednn_matmuls
+from ..kernels.switching import faster_kernels
 from .network import Forward, Network
-from ..models.loading import eval_mode
+from ..models.modes import eval_mode
 from ..runtime.devices import BatchLimit, capabilities
 from ..runtime.messages import option, progress
 

@@ -19,8 +19,9 @@ from torch import Tensor
 from ..data.layouts import IGNORE, Layout
 from ..kernels.loss import TokenScores
 from ..lm.causal_lm import CausalLM
+from ..lm.frozen_model import FrozenModel
 from ..lm.network import Prediction
-from ..lm.starting_model import FrozenModel, StartingModel
+from ..lm.starting_model import StartingModel
 from ..runtime.messages import InputError, first_few
 
 # %% ../../nbs/objectives/01_objective.ipynb #9c18b3fb

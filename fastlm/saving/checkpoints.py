@@ -18,10 +18,14 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoConfig, GenerationConfig
 
-from ..models.loading import auto_class, quiet_transformers, same_weights, source_of, unwrap_peft
+from ..models.checksums import same_weights
+from ..models.loading import auto_class
 from ..models.lora import has_adapters
+from ..models.modes import quiet_transformers
+from ..models.notes import source_of
+from ..models.parts import Model, unwrap_peft
 from ..models.placing import Placement, import_peft, is_quantized, place
-from ..models.vocabulary import Model, fit_vocabulary
+from ..models.vocabulary import fit_vocabulary
 from ..runtime.basics import Options
 from ..runtime.distributed import run_on_main
 from ..runtime.messages import InputError, notice, option, warn

@@ -26,10 +26,11 @@ from tokenizers import Tokenizer as Backend
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PretrainedConfig, PreTrainedTokenizerFast
 
-from ..models.loading import is_wrapper, quiet_transformers, unwrap_peft
 from ..models.lora import merged_weights, stays_tied
+from ..models.modes import quiet_transformers
+from ..models.parts import Model, is_wrapper, unwrap_peft
 from ..models.placing import Placement
-from ..models.vocabulary import Model, add_stop_id, stop_ids
+from ..models.vocabulary import add_stop_id, stop_ids
 from ..runtime.basics import Options
 from ..runtime.devices import fork_rng
 from ..runtime.distributed import has_shards, rank

@@ -24,19 +24,14 @@ from huggingface_hub import hf_hub_download
 from torch import Tensor
 from transformers import GenerationConfig
 
+from ..models.checksums import same_weights
 from ..models.gru_config import GRUConfig
-from fastlm.models.loading import (
-    DTYPES,
-    is_wrapper,
-    open_model,
-    quiet_transformers,
-    same_weights,
-    source_of,
-    unwrap_peft,
-)
+from ..models.loading import open_model
 from ..models.lora import adapted_layers, has_adapters, merged_weights, stays_tied
+from ..models.modes import DTYPES, quiet_transformers
+from ..models.notes import source_of
+from ..models.parts import Model, is_wrapper, unwrap_peft
 from ..models.placing import Placement, import_peft, is_quantized, place
-from ..models.vocabulary import Model
 from ..runtime.basics import Options, temporary_attrs
 from ..runtime.devices import best_device
 from ..runtime.distributed import has_shards, rank

@@ -23,6 +23,7 @@ from fastcore.foundation import L
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ..models.checksums import checksum
 from ..runtime.basics import Options
 from ..runtime.distributed import full_tensor, is_sharded, process_mesh
 from ..runtime.messages import InputError
@@ -114,10 +115,7 @@ def _unflatten(value: object, tensors: dict[str, Tensor]) -> Any:
 
 
 def _checksum(structure: str, tensors: dict[str, Tensor]) -> str:
-    crc = zlib.crc32(structure.encode())
-    for name in sorted(tensors):
-        crc = zlib.crc32(tensors[name].cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data, crc)
-    return str(crc)
+    return str(checksum((tensors[name] for name in sorted(tensors)), zlib.crc32(structure.encode())))
 
 # %% ../../nbs/saving/01_states.ipynb #4e347b08
 def write_state(path: Path, state: Options) -> None:
@@ -181,7 +179,7 @@ def save_shards(state: Options, path: Path) -> Options:
 
 
 def load_shards(state: Options, path: Path, device: torch.device | None) -> Options:
-    "Return the reverse: split over the processes, on `device`, or with None whole."
+    "Load the shards that `state` notes onto `device`, or the whole tensors if it is None."
     shards: dict[str, Tensor] = {}
 
     def room_for(note: Options) -> Tensor:

@@ -17,8 +17,9 @@ from fastai.learner import Learner
 
 from ..data.layouts import Layout
 from ..lm.causal_lm import CausalLM
-from ..models.loading import same_weights, source_of
+from ..models.checksums import same_weights
 from ..models.lora import adapter_factor, has_adapters
+from ..models.notes import source_of
 from ..runtime.basics import Options
 from ..runtime.messages import notice
 from ..tokens.packs import REVISION

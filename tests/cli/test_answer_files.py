@@ -10,7 +10,7 @@ from helpers import LINES, config, write
 
 from fastlm import CausalLM, load_lm
 from fastlm.cli import answer_files
-from fastlm.cli.answer_files import JobFile, job_file
+from fastlm.cli.job_files import JobFile, job_file
 from fastlm.cli.main import main
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*were cut at")

@@ -406,7 +406,7 @@ def test_the_commands_read_a_file_as_training_did(tuned, capsys):
 
 @pytest.mark.filterwarnings("ignore:.*the same reward")
 def test_a_teacher_a_reward_and_a_log_from_the_command(tuned, monkeypatch, capsys):
-    monkeypatch.setattr("fastlm.train.recorder.LOG_EVERY", 0)
+    monkeypatch.setattr("fastlm.train.progress_bars.LOG_EVERY", 0)
     TABLE.to_csv("data.csv")
     Path("rewards.py").write_text("def longer(answer, reference):\n    return len(answer)\n")
     train = f"train data.csv --user-col text --assistant-col category --model {tuned} --steps 2 --bs 2"

@@ -221,7 +221,7 @@ def test_a_resumed_run_replays_the_rows_that_it_began_with(dls, monkeypatch):
     whole = fit()
     with pytest.raises(RuntimeError, match="crash"):
         fit(CheckpointCallback("run", 2), Fail(2))
-    monkeypatch.setattr("fastlm.objectives.distill._SEED", 5)  # as when sampling ran out of memory
+    monkeypatch.setattr("fastlm.objectives.replay._SEED", 5)  # as when sampling ran out of memory
     assert same(fit(CheckpointCallback("run", 2)), whole)
 
 
