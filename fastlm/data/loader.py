@@ -8,7 +8,6 @@ __all__ = ['Batching', 'RowOf', 'LoaderRows', 'TokenLoader', 'ChatLoader', 'Labe
 # %% ../../nbs/data/04_loader.ipynb #0f798663
 import copy
 import random
-import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,7 +17,6 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 import torch
-from fastai.data.block import DataBlock
 from fastai.data.core import Datasets, TfmdDL
 from fastai.data.transforms import ToTensor
 from fastai.interpret import plot_top_losses
@@ -82,13 +80,6 @@ def _without_fastai_keywords(keywords: Options) -> Options:
     return {name: value for name, value in keywords.items() if name not in unused and not name.startswith("val_")}
 
 
-def _check_summary(n_items: int, bs: int) -> None:
-    "Refuse a `DataBlock.summary` that would collate more items than training has."
-    callers = (frame.f_code for frame, _ in traceback.walk_stack(None))
-    if n_items < bs and DataBlock.summary.__code__ in callers:
-        raise ValueError(f"summary shows bs={bs} items, and training has {n_items}. Pass bs={n_items} to it.")
-
-
 def _block_items(dataset: Datasets) -> list[object]:
     items = [item.to_dict() if isinstance(item, pd.Series) else item for item in dataset.tls[0]]
     return sorted(items) if all(isinstance(item, Path) for item in items) else items
@@ -136,8 +127,6 @@ class TokenLoader(TfmdDL):
         self.seq_len = self.spec.seq_len or min(512, int(self.tokenizer.model_max_length))
         self.order_seed = random.getrandbits(32) if self.seed is None else self.seed % 2**64
         self.passes = 0  # over the data so far; each has its own order
-        if isinstance(dataset, Datasets) and not dataset.split_idx:
-            _check_summary(len(dataset), batching.bs)
         is_default = batching.device is None or batching.device == default_device()
         device = best_device() if is_default else torch.device(cast(Device, batching.device))
         TfmdDL.__init__(

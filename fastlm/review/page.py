@@ -16,7 +16,7 @@ from ..data.views import shortened
 from ..grades.grades import Grades
 from ..lm.evaluation import Evaluation
 from ..lm.token_scores import Score, Scores
-from .curves import Curves
+from .curves import Curves, chart_html
 from ..runtime.basics import Fields, Options
 from ..runtime.messages import Printable, Table, as_html, in_shell, printable
 from ..runtime.writing import atomic_write, set_aside_unless_ours, write_errors
@@ -169,7 +169,8 @@ class Review(Fields, Printable):
         ]
         figures = (
             '<h4>Figures</h4><div style="display:flex;flex-wrap:wrap;gap:1em 3em;align-items:center">'
-            f'<div>{self._figures()._repr_html_()}</div><div style="flex:1 1 320px">{self.curves.svg()}</div></div>'
+            f"<div>{self._figures()._repr_html_()}</div>"
+            f'<div style="flex:1 1 320px">{chart_html(self.curves)}</div></div>'
             f'<p style="opacity:.7"><small>{as_html(self.scope)}</small></p>'
         )
         sections.insert(int("The worst answers" in self._sections()), figures)

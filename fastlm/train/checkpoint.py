@@ -52,11 +52,9 @@ from .metrics import is_finding_lr
 from fastlm.train.save_load import (
     differences,
     identity,
-    load_objective_state,
     load_optimizer,
     match_added_tokens,
     match_split,
-    objective_state,
     shape_differences,
 )
 from fastlm.upgrades.checkpoints import (
@@ -212,7 +210,7 @@ def run_state(learn: Learner, fits: list[Options], generators: Options | None = 
         "model": describe_model(learn.lm.model, learn.tokenizer),
         "optimizer": learn.opt.state_dict(),
         "facts": learn.lm.provenance.to_dict(),
-        "objective": objective_state(learn.objective, learn.current_fit.reference),
+        "objective": learn.current_fit.reference.state_dict(),
         "replay": learn.current_fit.replay.rows
         if learn.current_fit.replay and learn.current_fit.replay.samples
         else None,  # sampling them again could give others
@@ -252,7 +250,7 @@ def restore(learn: Learner, state: Options, saved: Options, with_optimizer: bool
         tensor.copy_(split_like(tensor, state["weights"][name]))
     learn.lm.provenance = Provenance.from_dict(state["facts"])
     note_training(learn)
-    load_objective_state(learn.objective, fit.reference, state.get("objective", {}))
+    fit.reference.load_state_dict(state.get("objective", {}))
     if learn.current_fit.replay and state.get("replay"):
         learn.current_fit.replay.rows = [Row(*row) for row in state["replay"]]
     train.order_seed, train.passes = saved["order"]

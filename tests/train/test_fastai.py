@@ -126,8 +126,6 @@ def test_a_blocks_summary(tok, capsys):
     DataBlock(CausalLMBlock(tok), splitter=RandomSplitter()).summary(LINES, show_batch=True)
     block = DataBlock(CausalLMBlock(tok), get_items=get_text_files, splitter=ParentSplitter())
     root = write({"train/a.txt": "a cat", "train/b.txt": "a dog", "valid/c.txt": "an owl"})
-    with pytest.raises(ValueError, match="Pass bs=2"):
-        block.summary(root)
     block.summary(root, bs=2, show_batch=True)
     assert "a cat" in capsys.readouterr().out
 
