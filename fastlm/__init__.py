@@ -51,6 +51,7 @@ _EXPORTED = _HOMES | {
     "GRUBody": "models.gru",
     "GRUForCausalLM": "models.gru",
     "Gelu": "kernels.switching",
+    "ModelNotes": "models.notes",
     "Provenance": "saving.card",
     "Sampler": "kernels.loss",
     "Source": "models.notes",

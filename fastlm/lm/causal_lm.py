@@ -28,7 +28,7 @@ from .token_scores import Scores, score_text, total_logprobs
 from ..models.loading import check_causal
 from ..models.modes import DTYPES
 from ..models.new_models import new_model
-from ..models.notes import source_of
+from ..models.notes import notes_of, source_of
 from ..models.parts import Model, unwrap_peft
 from ..models.placing import Placement, forbid_repacking
 from ..models.vocabulary import add_stop_id, fit_vocabulary
@@ -181,7 +181,7 @@ class CausalLM:
         if template != template_of(self.tokenizer).text or not self.tokenizer.chat_template:
             self.tokenizer = copy.copy(self.tokenizer)  # the first is the loaders', and may be the user's own
             self.tokenizer.chat_template = template
-            unwrap_peft(self.model)._fastlm_tokenizer = self.tokenizer
+            notes_of(self.model).tokenizer = self.tokenizer
         for token in template_of(self.tokenizer).end_ids:
             add_stop_id(unwrap_peft(self.model), token)
 
@@ -367,6 +367,12 @@ def graded(
     return grades
 
 # %% ../../nbs/lm/09_causal_lm.ipynb #1c8ec80b
+def _tokenizer_of(model: object) -> TokenizerLike | None:
+    "Return the tokenizer that a loaded `model` was fitted to, or else the name of its checkpoint."
+    known = notes_of(model).tokenizer if isinstance(unwrap_peft(model), PreTrainedModel) else None
+    return known or getattr(model, "name_or_path", None)
+
+
 def load_lm(
     name_or_folder: ModelLike,
     tokenizer: TokenizerLike | None = None,
@@ -397,11 +403,7 @@ def load_lm(
     if isinstance(name_or_folder, CausalLM):
         tokenizer = tokenizer or name_or_folder.tokenizer
     if tokenizer is None:
-        tokenizer = (
-            name_or_folder
-            if named
-            else getattr(name_or_folder, "_fastlm_tokenizer", None) or getattr(name_or_folder, "name_or_path", None)
-        )
+        tokenizer = name_or_folder if named else _tokenizer_of(name_or_folder)
         if not tokenizer:
             raise ValueError("This model names no checkpoint, so its tokenizer is unknown. Pass tokenizer=.")
         tokenizer_kwargs = hub_options(model_kwargs) | (tokenizer_kwargs or {})

@@ -32,6 +32,7 @@ from ..kernels.onednn import onednn_matmuls
 from ..kernels.switching import faster_kernels
 from .generation import Completion, Decoding, Generator, QuickTopP, constrained
 from ..models.modes import eval_mode, quiet_transformers
+from ..models.notes import notes_of
 from ..models.parts import Model, context_length, input_device, n_rows, unwrap_peft
 from ..runtime.basics import Options
 from ..runtime.devices import BatchLimit, capabilities, free_memory, to_device
@@ -133,14 +134,14 @@ def _ignores_holes(model: Model) -> bool:
 
 def cache_limit(model: Model) -> int:
     "Return the positions that a cache with holes may have; 0 if `model` cannot take one."
-    base, config = unwrap_peft(model), model.config.get_text_config()
-    if not hasattr(base, "_fastlm_ignores_holes"):
+    notes, config = notes_of(model), model.config.get_text_config()
+    if notes.ignores_holes is None:
         only_attends = all(
             kind.split("_")[0] in ("full", "sliding", "chunked") for kind in getattr(config, "layer_types", None) or []
         )
-        base._fastlm_ignores_holes = only_attends and n_rows(model) > 3 and _ignores_holes(model)
+        notes.ignores_holes = only_attends and n_rows(model) > 3 and _ignores_holes(model)
     windows = [getattr(config, name, None) for name in ("sliding_window", "attention_chunk_size", "window_size")]
-    return min(filter(None, [*windows, context_length(model), sys.maxsize])) if base._fastlm_ignores_holes else 0
+    return min(filter(None, [*windows, context_length(model), sys.maxsize])) if notes.ignores_holes else 0
 
 # %% ../../nbs/lm/06_decoder.ipynb #340ad848
 _UNDERSTOOD = re.compile(

@@ -22,10 +22,9 @@ from ..models.checksums import fingerprint, same_weights, weights_digest
 from ..models.layers import is_adapter, trainable_params
 from ..models.lora import has_adapters
 from ..models.modes import DTYPES
-from ..models.notes import Source, source_of
-from ..models.parts import Model, unwrap_peft
+from ..models.notes import Source, notes_of, source_of
+from ..models.parts import Model
 from ..models.placing import share_precision
-from ..models.vocabulary import known_template
 from ..runtime.basics import Options
 from ..runtime.distributed import has_shards
 from ..saving.card import hub_name
@@ -48,7 +47,7 @@ class StartingModel:
         model, source, params = lm.model, source_of(lm.model), trainable_params(lm.model)
         self.source = Source(lm.loaded_from or source.given, source.revision, source.sample)
         self.is_new = lm.provenance.new and not lm.provenance.settings
-        self.was_moved, self.template = lm.provenance.moved, known_template(unwrap_peft(model))
+        self.was_moved, self.template = lm.provenance.moved, notes_of(model).template
         self.n_steps = int(lm.provenance.settings.get("steps") or 0)
         started_at_zero = [p for name, p in model.named_parameters() if re.search("lora_(B|embedding_A)", name)]
         adapters = {p for name, p in model.named_parameters() if is_adapter(name)}

@@ -14,6 +14,7 @@ from itertools import chain
 import numpy as np
 from torch import nn
 
+from .notes import notes_of
 from .parts import text_modules, unwrap_peft
 from ..runtime.basics import temporary_attrs
 from ..runtime.messages import option
@@ -90,8 +91,9 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
 
 def scale_dropout(model: nn.Module, drop_mult: float, adapters: bool = False) -> None:
     "Set every dropout rate to `drop_mult` times the model's own; with `adapters`, theirs too."
+    own = notes_of(model).rates
     rates = [
-        (module, key, vars(module).setdefault("_fastlm_rates", {}).setdefault(key, getattr(module, key)))
+        (module, key, own.setdefault((module, key), getattr(module, key)))
         for _, module, key in dropout_rates(model, adapters)
     ]
     highest = max((rate for _, _, rate in rates), default=0)

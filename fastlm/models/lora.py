@@ -17,10 +17,9 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from .checksums import same_weights, weight_sample
-from .notes import source_of
+from .notes import notes_of, source_of
 from .parts import Model, text_modules, unwrap_peft
 from .placing import dequantized, import_peft, is_4bit, is_quantized
-from .vocabulary import untrained_ids
 from ..runtime.distributed import full_tensor
 from ..runtime.messages import InputError, check_counts, option
 
@@ -54,7 +53,7 @@ def _ends(model: Model) -> tuple[nn.Module, nn.Module]:
 
 def _train_added_tokens(model: Model, config: LoraConfig) -> None:
     "Add the untrained rows to `config`, in each table that it does not train in another way."
-    if not (ids := untrained_ids(model)) or config.trainable_token_indices is not None:
+    if not (ids := sorted(notes_of(model).untrained)) or config.trainable_token_indices is not None:
         return
     targets = config.target_modules or []
 

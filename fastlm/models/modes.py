@@ -13,7 +13,10 @@ import torch
 from huggingface_hub import constants
 from huggingface_hub.utils import are_progress_bars_disabled, enable_progress_bars
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.utils import logging as hf_logging
+
+from .notes import notes_of
 
 # %% ../../nbs/models/06_modes.ipynb #3869c401
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -22,8 +25,8 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 def own_autocast(model: nn.Module) -> AbstractContextManager[object]:
     "Return the autocast that a learner has given `model`, for every forward pass outside its steps."
     for module in model.modules():
-        if "_fastlm_autocast" in vars(module):
-            device_type, dtype = vars(module)["_fastlm_autocast"]
+        if isinstance(module, PreTrainedModel):
+            device_type, dtype = notes_of(module).autocast
             is_there = next(module.parameters()).device.type == device_type
             return torch.autocast(device_type, dtype) if is_there and dtype != torch.float32 else nullcontext()
     return nullcontext()

@@ -22,6 +22,7 @@ from transformers.pytorch_utils import Conv1D
 
 from .layers import trainable_params
 from .modes import DTYPES
+from .notes import notes_of
 from .parts import Model, text_modules, unwrap_peft
 from ..runtime.basics import Options, temporary_attrs
 from ..runtime.devices import capabilities
@@ -150,9 +151,9 @@ def set_precision(model: Model, device: torch.device, dtype: torch.dtype) -> Non
             wanted = torch.float32 if p in trainable or is_training_norm else dtype
             if p.dtype not in (torch.float32, wanted) and not is_sharded(p):
                 p.data = p.data.to(wanted)
-    unwrap_peft(model)._fastlm_autocast = device.type, dtype
+    notes_of(model).autocast = device.type, dtype
 
 
 def share_precision(model: Model, twin: Model) -> None:
     "Let `twin`, whose weights are fp32, compute as `model` does."
-    unwrap_peft(twin)._fastlm_autocast = getattr(unwrap_peft(model), "_fastlm_autocast", ("cpu", torch.float32))
+    notes_of(twin).autocast = notes_of(model).autocast

@@ -26,8 +26,8 @@ from ..lm.network import Network
 from ..lm.scoring import Row, score_rows
 from ..lm.self_generated import self_generated_rows
 from ..lm.token_scores import Score, score_row
-from ..models.parts import context_length, unwrap_peft
-from ..models.vocabulary import known_template
+from ..models.notes import notes_of
+from ..models.parts import context_length
 from .curves import Curves
 from fastlm.review.evidence import (
     N_OWN_ROWS,
@@ -118,7 +118,7 @@ def _gather(subject: Subject, base: Base | None, tasks: Tasks, grader: Grader | 
     own, before = None, None
     if base:
         with base.opened() as first:
-            template = base.template if first is lm else known_template(unwrap_peft(first.model))
+            template = base.template if first is lm else notes_of(first.model).template
             own = GeneratedText(
                 self_generated_rows(first, template, N_OWN_ROWS, 32 if template else 48, seed=0),
                 first.tokenizer,

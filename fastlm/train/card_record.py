@@ -14,9 +14,7 @@ from fastai.learner import Learner
 
 from ..lm.causal_lm import CausalLM
 from ..models.lora import has_adapters
-from ..models.notes import source_of
-from ..models.parts import unwrap_peft
-from ..models.vocabulary import known_template
+from ..models.notes import notes_of, source_of
 from ..objectives.identity import description_of
 from ..runtime.distributed import world_size
 from .metrics import grader_of, is_finding_lr
@@ -27,17 +25,17 @@ def note_training(learn: Learner) -> None:
     model, train = learn.lm.model, learn.dls.train
     learn.lm.provenance.task = learn.lm.provenance.task.after_fit_on(train, grader_of(learn))
     source_of(model).trained_since |= not has_adapters(model)
-    unwrap_peft(model)._fastlm_template = train.template or known_template(unwrap_peft(model))
+    notes_of(model).template = train.template or notes_of(model).template
 
 
 def undoing_notes(lm: CausalLM) -> Callable[[], None]:
     "Return a function that takes back all that is noted of `lm` from now on."
     provenance, source = copy.deepcopy(lm.provenance), source_of(lm.model)
-    trained_since, template = source.trained_since, known_template(unwrap_peft(lm.model))
+    trained_since, template = source.trained_since, notes_of(lm.model).template
 
     def undo() -> None:
         lm.provenance, source.trained_since = provenance, trained_since
-        unwrap_peft(lm.model)._fastlm_template = template
+        notes_of(lm.model).template = template
 
     return undo
 

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..lm.network import Forward, Prediction
 from ..models.layers import without_dropout
+from ..models.notes import notes_of
 from ..models.parts import Model, unwrap_peft
 from ..objectives.dpo import Reference
 from ..objectives.next_token import NextToken, loss_through_logits
@@ -38,15 +39,15 @@ def enable_checkpointing(model: Model) -> None:
     # transformers also makes the inputs need gradients, which would run the backward pass through frozen blocks.
     with suppress(AttributeError):
         model.disable_input_require_grads()
-    model._fastlm_recomputes = True
+    notes_of(model).recomputes = True
 
 
 def _try_checkpointing(model: Model) -> bool:
-    if hasattr(model, "_fastlm_recomputes"):
+    if notes_of(model).recomputes:
         return False
     with suppress(ValueError):  # not every model can
         enable_checkpointing(model)
-    return hasattr(model, "_fastlm_recomputes")
+    return notes_of(model).recomputes
 
 
 def out_of_memory(bs: int, n_rows: int, width: int) -> torch.OutOfMemoryError:
@@ -181,7 +182,7 @@ class Step:
             fit.limit.rows = 1
             raise torch.OutOfMemoryError  # the loop says what to change
         if len(sizes) > 1:
-            how = ", with recomputation" * hasattr(model, "_fastlm_recomputes")
+            how = ", with recomputation" if notes_of(model).recomputes else ""
             notice(f"Memory ran out, so steps now run {sizes[-1]} row(s) at a time{how}. They train the same.")
 
     def _rows_after_callbacks(self) -> Rows:

@@ -25,6 +25,7 @@ from fastlm import (
     load_lm,
     train_tokenizer,
 )
+from fastlm.models.notes import notes_of
 from fastlm.runtime.messages import FastlmWarning
 from tests.objectives.test_preferences import PAIRS, formula, pairs
 
@@ -180,7 +181,7 @@ def test_type_hints_resolve(name):
 @pytest.mark.parametrize("fits", [2, 0])
 def test_a_step_that_runs_out_of_memory_is_done_again(tok, fits, capsys):
     def tight(cb):
-        if len(cb.xb[0]) > max(fits, not cb.training or hasattr(cb.lm.model, "_fastlm_recomputes")):
+        if len(cb.xb[0]) > max(fits, not cb.training or notes_of(cb.lm.model).recomputes):
             raise torch.OutOfMemoryError("full")
 
     roomy, cramped = (learner(loaders(tok, bs=8)) for _ in range(2))
