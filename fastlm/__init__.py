@@ -52,7 +52,7 @@ _EXPORTED = _HOMES | {
     "GRUForCausalLM": "models.gru",
     "Gelu": "kernels.switching",
     "ModelNotes": "models.notes",
-    "Provenance": "saving.card",
+    "Provenance": "saving.provenance",
     "Sampler": "kernels.loss",
     "Source": "models.notes",
     "dropout": "kernels.attention",

@@ -125,10 +125,10 @@ def _as_trained(args: Namespace, task: Task) -> DataSource:
 
 def _subject(lm: CausalLM, args: Namespace) -> Subject:
     "Rows are called held out only if they are the run's own validation split, or other data than it trained on."
-    task = lm.provenance.task
+    task = lm.task
     source = _as_trained(args, task)
     dls = named_loaders(args, source, lm.tokenizer)
-    is_older = not task.digest and bool(lm.provenance.settings)  # than the record of its split
+    is_older = not task.digest and lm.training.n_steps > 0  # than the record of its split
     keep_earlier_split(dls.train, None if is_older else task.digest)
     is_own_split = dls.train.dataset.stream.origin.digest == task.digest
     if not task.digest:
@@ -162,8 +162,8 @@ def _subject(lm: CausalLM, args: Namespace) -> Subject:
 
 def review(args: Namespace) -> None:
     lm = named_lm(args)
-    name = args.base or (source_of(lm.model).name if has_adapters(lm.model) else lm.provenance.base)
-    if not name and (lm.provenance.continued or not lm.provenance.from_scratch):
+    name = args.base or (source_of(lm.model).name if has_adapters(lm.model) else lm.origin.base)
+    if not name and (lm.origin.parent is not None or not lm.origin.from_scratch):
         raise InputError(f"{args.model} does not say which model it was tuned from. Pass {option('base')}.")
     base = named_base(name, **given(args, "dtype")) if name else None
     result = review_of(_subject(lm, args), base, args.prompt, args.grader and named_grader(args.grader))
@@ -178,7 +178,7 @@ def grade(args: Namespace) -> None:
         check_free(args.out, args.data, args.overwrite)
     options = given(args, *keyword_fields(LabelSpec, Columns)) | answering_options(args)
     lm, grader = named_lm(args), args.grader and named_grader(args.grader)
-    if args.text_col is not None and args.label_col is None and lm.provenance.task.spec.kind != "labels":
+    if args.text_col is not None and args.label_col is None and lm.task.spec.kind != "labels":
         raise InputError("--text-col is for plain text and for labels: name the question with --user-col.")
     grades = lm.grade(args.data, grader, **options)
     change = None
@@ -186,8 +186,8 @@ def grade(args: Namespace) -> None:
         write_table(grades.table, args.out)  # now, in case the base fails
     if args.base:
         base = load_lm(args.base, **given(args, "dtype"))
-        if not base.provenance.task.spec.kind:  # it was not tuned here, and is asked as the tuned one is
-            base.provenance.task = lm.provenance.task.for_base()
+        if not base.task.spec.kind:  # it was not tuned here, and is asked as the tuned one is
+            base = base.with_task(lm.task.for_base())
         change = grades.versus(base.grade(args.data, grader or GRADERS[grades.grader], **options))
         if args.out:
             write_table(change.table, args.out)
@@ -253,7 +253,7 @@ def export(args: Namespace) -> None:
 
 def answer(args: Namespace) -> None:
     lm = named_lm(args)
-    questions = Questions(args.data, spec_of(args), lm.provenance.task)
+    questions = Questions(args.data, spec_of(args), lm.task)
     answer_file(lm, answering_options(args), questions, args.out, args.overwrite, args.details)
     say(str(args.out))
 

@@ -77,7 +77,7 @@ def saved_curves(folder: Path, lm: CausalLM) -> Curves:
     with suppress(OSError, ValueError, KeyError):
         rows = pd.read_csv(folder / HISTORY)
         curves = Curves(valid=list(zip(rows["step"].tolist(), rows["valid_loss"].tolist())))
-        if curves.keep_step_with(lm.provenance.validation.get("loss")).kept is not None:
+        if curves.keep_step_with(lm.training.valid_loss).kept is not None:
             return curves
     return Curves()
 
@@ -239,7 +239,7 @@ def train(args: Namespace) -> None:
     if is_main_process() and checkpoints == args.out / "checkpoints":
         with suppress(FileExistsError), open(args.out / ".gitignore", "x") as file:
             file.write("checkpoints/\n")  # which git and the Hub's own upload go by
-    figures = cast(dict[str, float], learn.lm.provenance.validation)
+    figures = cast(dict[str, float], learn.lm.card_facts.validation)
     if "loss" not in figures:
         summary = f"training loss {learn.recorder.rows[-1]['train_loss']:.4f}"
     elif args.epochs or args.steps:

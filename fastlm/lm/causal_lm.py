@@ -8,6 +8,7 @@ __all__ = ['ModelLike', 'CausalLM', 'decoder_of', 'answerer_of', 'graded', 'load
 # %% ../../nbs/lm/09_causal_lm.ipynb #dad5cc94
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -37,11 +38,13 @@ from ..runtime.devices import Device, best_device
 from ..runtime.distributed import has_shards, run_on_main
 from ..runtime.messages import InputError, check_counts, first_few, notice, option
 from ..runtime.model_folder import finish_save
-from ..saving.card import Provenance, hub_name
+from ..saving.card import hub_name
 from ..saving.checkpoints import checkpoints_at, open_newest
 from ..saving.gguf import open_gguf, save_as_gguf
 from ..saving.hub import push
 from ..saving.pretrained import is_adapter_folder, load_adapters, open_saved, save_folder
+from ..saving.provenance import CardFacts, Origin, Provenance, Training
+from ..saving.task import Task
 from ..text.conversations import Columns
 from ..text.label_columns import has_columns
 from ..text.labelled import LabelSpec, text_in
@@ -67,6 +70,10 @@ def _texts_of_table(table: pd.DataFrame, trained: DataSpec) -> pd.Series:
 class CausalLM:
     "A Hugging Face causal language model with a tokenizer that fits it."
 
+    origin: Origin
+    task: Task
+    training: Training
+    card_facts: CardFacts
     _fitted: tuple[int, str] | None = None  # the tokenizer's state when `_n_ids` was counted
     _n_ids = 0
     _labels_said: Sequence[str] = ()
@@ -83,9 +90,9 @@ class CausalLM:
         self.tokenizer, options, adapter = load_tokenizer(tokenizer), model_kwargs or {}, None
         self.provenance = Provenance()
         if isinstance(model, CausalLM):
-            model, self.provenance = model.model, copy.deepcopy(model.provenance)
+            model, self.provenance = model.model, model.provenance
         if isinstance(model, PretrainedConfig):
-            self.provenance.new = self.provenance.from_scratch = True
+            self.origin = Origin(from_scratch=True, is_new=True)
             model = new_model(model, self.tokenizer, options)
         elif isinstance(model, str | Path):
             adapter = self.loaded_from = locate(model)
@@ -103,8 +110,10 @@ class CausalLM:
             )
         forbid_repacking(model)
         check_causal(unwrap_peft(model))
-        self.provenance.base = hub_name(source_of(model).given) or self.provenance.base
-        self.provenance.moved |= fit_vocabulary(unwrap_peft(model), self.tokenizer, options)
+        if base := hub_name(source_of(model).given):
+            self.origin = replace(self.origin, base=base)
+        if fit_vocabulary(unwrap_peft(model), self.tokenizer, options):
+            self.origin = replace(self.origin, is_retokenized=True)
         self.model: Model = load_adapters(model, adapter) if adapter and is_adapter_folder(adapter) else model
 
     def __repr__(self) -> str:
@@ -112,9 +121,28 @@ class CausalLM:
         return f"CausalLM({name}, {self.model.num_parameters():,} parameters, {len(self.tokenizer):,} tokens)"
 
     @property
+    def provenance(self) -> Provenance:
+        "The model's four records together, as files keep them."
+        return Provenance(self.origin, self.task, self.training, self.card_facts)
+
+    @provenance.setter
+    def provenance(self, past: Provenance) -> None:
+        self.origin, self.task, self.training, self.card_facts = past.origin, past.task, past.training, past.card_facts
+
+    def __setstate__(self, state: Options) -> None:
+        for name, value in state.items():  # an export has the records together, and they go through the setter
+            setattr(self, name, value)
+
+    @property
     def labels(self) -> list[str]:
         "The sorted labels to which `answer` holds the model; empty unless it was trained with `from_labels`."
-        return list(self.provenance.task.labels.names)
+        return list(self.task.labels.names)
+
+    def with_task(self, task: Task) -> "CausalLM":
+        "Return the same model, to be asked and graded as for `task`. This one is left as it is."
+        twin = copy.copy(self)
+        twin.task = task
+        return twin
 
     def _refit(self) -> None:
         "Fit the model to the tokenizer again, if the user has added tokens to it since."
@@ -231,7 +259,7 @@ class CausalLM:
         `answer`, `confidence` and `finished`. A labeller whose `text_col` was a list takes a DataFrame.
         """
         if hasattr(prompts, "columns"):
-            prompts = _texts_of_table(prompts, self.provenance.task.spec)
+            prompts = _texts_of_table(prompts, self.task.spec)
         options |= {"system": system, "choices": choices, "schema": schema, "n": n, "seed": seed}
         answerer = answerer_of(self, options | {"temperature": temperature, "max_new_tokens": max_new_tokens})
         questions = [prompts] if isinstance(prompts, str) else list(prompts)
@@ -255,16 +283,16 @@ class CausalLM:
             reading = keyword_fields(LabelSpec, Columns)
             spec = DataSpec(**{name: value for name, value in options.items() if name in reading})
             options = {name: value for name, value in options.items() if name not in reading}
-            opened = held_out_part(open_source(source, spec, self.provenance.task.spec, takes_texts=False))
-            if not self.provenance.task.seen:  # otherwise the grades count such rows one by one
-                self.provenance.task.note_if_trained_on(opened)
+            opened = held_out_part(open_source(source, spec, self.task.spec, takes_texts=False))
+            if not self.task.seen:  # otherwise the grades count such rows one by one
+                self.task.note_if_trained_on(opened)
             read = read_examples(opened)
             examples, places = [example for _, example in read], [place for place, _ in read]
         if not examples:
             raise InputError("There are no answers to grade against. Pass conversations, as from_chats takes them.")
         if grader is None:
             has_choices = options.get("choices") is not None and options["choices"] is not False
-            grader = self.provenance.task.grader_for([example.reference or "" for example in examples], has_choices)
+            grader = self.task.grader_for([example.reference or "" for example in examples], has_choices)
         grades = graded(self, examples, grader, options, places)
         warn_if_cut(grades.n_cut, len(grades.table), options.get("max_new_tokens", 256))
         return grades
@@ -277,8 +305,8 @@ class CausalLM:
         self._refit()
         if isinstance(source, TokenLoader):
             return evaluate_loader(Network(self.model), source.new(seq_len=seq_len) if seq_len else source)
-        opened = open_source(source, DataSpec(seq_len=seq_len, **keywords), self.provenance.task.spec)
-        self.provenance.task.note_if_trained_on(opened)
+        opened = open_source(source, DataSpec(seq_len=seq_len, **keywords), self.task.spec)
+        self.task.note_if_trained_on(opened)
         return evaluate_source(Network(self.model), self.tokenizer, opened, stride)
 
     def score(self, texts: str | Iterable[str], prompt: str | None = None) -> Any:
@@ -345,7 +373,7 @@ def decoder_of(lm: CausalLM, settings: Decoding) -> Decoder:
 def answerer_of(lm: CausalLM, options: Options, labels: Labels | None = None) -> Answerer:
     "Return what answers with `options`, held to `labels` or else to those of the model's task."
     lm._refit()
-    answerer = Answerer(lm.tokenizer, lm._decoder, lm.provenance.task.labels if labels is None else labels, **options)
+    answerer = Answerer(lm.tokenizer, lm._decoder, lm.task.labels if labels is None else labels, **options)
     if answerer.holds_to_labels and labels is None and lm._labels_said != lm.labels:
         notice(f"Answers are held to the {len(lm.labels):,} labels; {option('choices', False)} lifts that.")
         lm._labels_said = lm.labels
@@ -361,7 +389,7 @@ def graded(
     prompts = [example.prompt for example in examples]
     answerer.check_templated(prompts)
     grades = grades_of(examples, list(answerer.answers(prompts, places)), grader, answerer.labels)
-    grades.n_trained_on = lm.provenance.task.n_trained_on(examples)
+    grades.n_trained_on = lm.task.n_trained_on(examples)
     grades.choices = answerer.choices.names if answerer.choices else ()
     grades.n_shortened = answerer.n_shortened
     return grades

@@ -46,9 +46,9 @@ class StartingModel:
     def __init__(self, lm: CausalLM) -> None:
         model, source, params = lm.model, source_of(lm.model), trainable_params(lm.model)
         self.source = Source(lm.loaded_from or source.given, source.revision, source.sample)
-        self.is_new = lm.provenance.new and not lm.provenance.settings
-        self.was_moved, self.template = lm.provenance.moved, notes_of(model).template
-        self.n_steps = int(lm.provenance.settings.get("steps") or 0)
+        self.is_new = lm.origin.is_new and not lm.training.n_steps
+        self.was_moved, self.template = lm.origin.is_retokenized, notes_of(model).template
+        self.n_steps = lm.training.n_steps
         started_at_zero = [p for name, p in model.named_parameters() if re.search("lora_(B|embedding_A)", name)]
         adapters = {p for name, p in model.named_parameters() if is_adapter(name)}
         only_adapters_train = bool(started_at_zero) and adapters.issuperset(params)  # and no bias of the base
@@ -72,9 +72,14 @@ class StartingModel:
         return vars(self) | ({"weights": None} if is_whole_model else {})  # it would double an export
 
     @property
+    def checkpoint_name(self) -> str:
+        "The hub name that it was loaded by, or its folder's without the path; empty if it has neither."
+        return hub_name(self.source.given) or Path(self.source.name).name
+
+    @property
     def name(self) -> str:
-        "The base's name for people, without the path of a folder."
-        name = hub_name(self.source.given) or Path(self.source.name).name or "the model"
+        "What a review calls it."
+        name = self.checkpoint_name or "the model"
         return f"{name} after its earlier {self.n_steps:,} steps" if self.n_steps and self.weights else name
 
     def _switch(self, lm: CausalLM) -> Callable[[], AbstractContextManager[object]] | None:

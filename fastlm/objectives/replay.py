@@ -93,9 +93,9 @@ def replay_for(replay: TextSource | bool | None, lm: CausalLM) -> Replay | None:
     "Return the objective that `causal_lm_learner`'s `replay` asks for."
     if replay is None or replay is False:
         return None
-    if lm.provenance.new and not lm.provenance.settings:
+    if lm.origin.is_new and not lm.training.n_steps:
         raise InputError(f"A new model knows nothing yet, so there is nothing to replay. Leave out {option('replay')}.")
-    if lm.provenance.moved:
+    if lm.origin.is_retokenized:
         raise InputError(
             f"This model moved to a new vocabulary, in which it has nothing to replay. Leave out {option('replay')}."
         )

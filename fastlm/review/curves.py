@@ -22,9 +22,9 @@ class Curves:
     valid: list[tuple[int, float]] = field(default_factory=list)  # with their steps
     kept: int | None = None  # the step whose weights the model has now, if that is known
 
-    def keep_step_with(self, loss: float | str | None) -> "Curves":
+    def keep_step_with(self, loss: float | None) -> "Curves":
         "Note which step the weights are from, given the last validation `loss` that the model remembers."
-        steps = [step for step, value in self.valid if math.isclose(value, float(loss or math.nan), rel_tol=1e-5)]
+        steps = [step for step, value in self.valid if math.isclose(value, loss or math.nan, rel_tol=1e-5)]
         self.kept = steps[-1] if steps else None
         return self
 

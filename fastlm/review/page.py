@@ -20,7 +20,7 @@ from .curves import Curves, chart_html
 from ..runtime.basics import Fields, Options
 from ..runtime.messages import Printable, Table, as_html, in_shell, printable
 from ..runtime.writing import atomic_write, set_aside_unless_ours, write_errors
-from ..saving.card import Figures
+from ..saving.provenance import Figures
 
 # %% ../../nbs/review/06_page.ipynb #080cf88d
 @dataclass

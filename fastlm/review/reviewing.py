@@ -87,7 +87,7 @@ class Subject:
             return self.reward
         if not references or len(references) < len(examples):
             return None
-        return self.grader or self.lm.provenance.task.grader_for(references)
+        return self.grader or self.lm.task.grader_for(references)
 
 # %% ../../nbs/review/07_reviewing.ipynb #d37bdb64
 def _recitation(network: Network, rows: list[Row]) -> Recitation:
@@ -106,8 +106,8 @@ def _overlaps(subject: Subject, base: CausalLM | None) -> tuple[Repeats, Repeats
     lm, train, held_out = subject.lm, subject.train, subject.held_out
     if not held_out.has_turns:
         return overlap_of(train, held_out, lm.tokenizer) if train else Repeats(), Repeats()
-    last_fit = group_keys(train.stream.keys()) if train and train.has_turns else lm.provenance.task.trained_on
-    earlier = base.provenance.task.trained_on if base else last_fit[:0]
+    last_fit = group_keys(train.stream.keys()) if train and train.has_turns else lm.task.trained_on
+    earlier = base.task.trained_on if base else last_fit[:0]
     if base is lm:  # with other weights for a while, and with the keys of all its fits
         earlier = np.setdiff1d(earlier, last_fit)
     return repeated_records(held_out.stream, last_fit), repeated_records(held_out.stream, earlier)
@@ -147,7 +147,7 @@ def _gather(subject: Subject, base: Base | None, tasks: Tasks, grader: Grader | 
         grades_after=_graded(after, tasks, grader),
         grades_before=_graded(before, tasks, grader),
         is_reward=grader is not None and grader is subject.reward,
-        replayed=bool(lm.provenance.settings.get("replay")),
+        replayed=lm.training.replayed,
         overlap=overlap,
         base_overlap=base_overlap,
         same_tokens=own is None or same_vocabulary(own.tokenizer, lm.tokenizer),
@@ -244,7 +244,7 @@ def review_of(
     lm, layout = subject.lm, subject.held_out
     grader = grader or subject.grader_for(examples_in(layout, 200))
     tasks = tasks_of(layout, lm.tokenizer, prompts, max_tokens, subject.answer_limit, grader)
-    tasks.labels = lm.provenance.task.labels
+    tasks.labels = lm.task.labels
     # Under a grader of the user's own, a base that reasons first would be marked down for being held.
     tasks.holds_to_labels = bool(tasks.labels) and not accepts_long_answers(grader)
     if grader and not tasks.examples:

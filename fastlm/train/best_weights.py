@@ -27,6 +27,7 @@ from ..runtime.basics import Options
 from ..runtime.distributed import is_sharded, local_shard, split_like
 from ..runtime.messages import notice, option
 from ..runtime.writing import check_writable
+from .card_record import note_validation
 from .metrics import Graded, validation_line
 
 # %% ../../nbs/train/18_best_weights.ipynb #0644deec
@@ -138,8 +139,7 @@ class BestWeights(Callback):
         with uninterrupted():
             self.weights.restore()
         names = {"valid_loss": "loss"} | {metric.name: metric.name for metric in self.metrics}
-        figures = {name: self.best.get(column) for column, name in names.items()}
-        self.lm.provenance.validation = {name: value for name, value in figures.items() if isinstance(value, float)}
+        note_validation(self.lm, {name: self.best.get(column) for column, name in names.items()})
 
     def report(self, learn: Learner) -> None:
         "Say what the run did and what it gained, unless an earlier process did it."

@@ -40,8 +40,8 @@ from fastlm.runtime.distributed import (
 )
 from ..runtime.messages import InputError, check_counts, notice, option
 from ..runtime.writing import check_writable
-from ..saving.card import Provenance
 from ..saving.checkpoints import CheckpointFolder, checkpoint_files, describe_model, saved_identity
+from ..saving.provenance import Provenance
 from ..saving.states import STATE_FORMAT, to_builtins
 from ..tokens.packs import REVISION
 from .best_weights import BestWeights

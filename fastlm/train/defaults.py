@@ -32,8 +32,8 @@ def _for_model(lm: CausalLM, layout: Layout | None) -> Options:
         return {"lr": 1e-4 * adapter_factor(lm.model) if has_adapters(lm.model) else 1e-5}
     if has_adapters(lm.model):
         return {"lr": 1e-3 * min(1, 1024 / width) ** 0.5}
-    if lm.provenance.new:
+    if lm.origin.is_new:
         return {"lr": 4e-3 * min(1, 128 / width) ** 0.5, "wd": 0.1}
-    if not lm.provenance.moved:
+    if not lm.origin.is_retokenized:
         return {"lr": 2e-4, "moms": (0.5, 0.4, 0.5)} if width <= 1024 else {"lr": 5e-5 * 2048 / width}
     return {"lr": [3e-4] * (len(layer_groups(lm.model)) - 1) + [4e-3], "moms": (0.85, 0.7, 0.85)}

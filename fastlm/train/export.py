@@ -8,7 +8,6 @@ __all__ = ['EXPORT_FORMAT', 'describe_learner', 'empty_loaders', 'export_learner
 # %% ../../nbs/train/15_export.ipynb #79932d35
 import inspect
 from functools import partial
-from operator import methodcaller
 from pathlib import Path
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import cast
@@ -33,7 +32,6 @@ from ..runtime.basics import Options, from_keywords, is_internal
 from ..runtime.distributed import has_shards, rank
 from ..runtime.messages import InputError
 from ..runtime.writing import atomic_write
-from ..saving.card import Provenance
 from ..saving.task import Task
 from ..text.sources import DataSpec
 from ..tokens.chat_store import make_store
@@ -118,8 +116,6 @@ def _reduced(thing: object, learn: Learner, description: Options) -> object:
         return fastlm._exported, (owner.__name__,)
     if isinstance(thing, CausalLM):
         return CausalLM, (thing.model, thing.tokenizer), {"provenance": thing.provenance}
-    if isinstance(thing, Provenance):
-        return methodcaller("from_dict", thing.to_dict()), (Provenance,)
     if isinstance(thing, Callback | Metric | Objective):
         return partial(cast(type, type(thing)), **_arguments(thing)), ()
     return NotImplemented

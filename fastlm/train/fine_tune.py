@@ -267,7 +267,7 @@ def objective_in_time(learn: Learner, minutes: float | None) -> Objective:
     "Return the learner's objective, or its sampled form where that gets further in `minutes`."
     layout, model = learn.dls.train.dataset, learn.lm.model
     is_plain = type(learn.objective) is NextToken and learn.objective.sampler is None and layout.kind == "text"
-    if not minutes or not is_plain or capabilities(learn.dls.device).is_async or learn.lm.provenance.new:
+    if not minutes or not is_plain or capabilities(learn.dls.device).is_async or learn.lm.origin.is_new:
         return learn.objective
     head = learn.model.fused_head()
     head_share = head.weight.numel() / sum(p.numel() for p in model.parameters())
@@ -278,12 +278,12 @@ def objective_in_time(learn: Learner, minutes: float | None) -> Objective:
 
 # %% ../../nbs/train/19_fine_tune.ipynb #59e09ee4
 def _has_one_answer(learn: Learner) -> bool:
-    return learn.lm.provenance.task.has_one_answer and learn.dls.train.dataset.kind == "chats"
+    return learn.lm.task.has_one_answer and learn.dls.train.dataset.kind == "chats"
 
 
 def _grade_for(learn: Learner) -> Graded:
     "Return the metric for labels or JSON, with room for answers somewhat longer than those of training."
-    task = learn.lm.provenance.task
+    task = learn.lm.task
     answers = [*task.labels.names, *(example.reference or "" for example in examples_in(learn.dls.train.dataset, 200))]
     longest = max(len(learn.tokenizer.tokenize(answer)) for answer in answers)
     return Graded(task.grader_for(answers), n=256, choices=False, max_new_tokens=longest + max(8, longest // 4))
@@ -292,8 +292,8 @@ def _grade_for(learn: Learner) -> Graded:
 @contextmanager
 def judged(learn: Learner) -> Iterator[None]:
     "Give `learn` the task of its data, and a grade to choose by on labels and JSON. Put its metrics back after."
-    metrics, valid, provenance = learn.metrics, learn.dls.valid, learn.lm.provenance
-    provenance.task = provenance.task.after_fit_on(learn.dls.train, grader_of(learn))
+    metrics, valid = learn.metrics, learn.dls.valid
+    learn.lm.task = learn.lm.task.after_fit_on(learn.dls.train, grader_of(learn))
     if _has_one_answer(learn) and not grader_of(learn):
         learn.metrics = [*metrics, _grade_for(learn)]
     try:
@@ -303,8 +303,7 @@ def judged(learn: Learner) -> Iterator[None]:
 
 
 def _share_of_the_way(learn: Learner, plan: Plan) -> float:
-    past = learn.lm.provenance
-    has_no_start = past.new or past.moved
+    has_no_start = learn.lm.origin.is_new or learn.lm.origin.is_retokenized
     has_pairs = learn.dls.train.dataset.n_sides == 2
     is_large = plan.per_pass > _LONGEST
     return 1.0 if has_no_start or _has_one_answer(learn) or has_pairs or is_large else 0.75
@@ -322,7 +321,7 @@ def fine_tune_by_itself(learn: Learner, rows: int, minutes: float | None, every:
     "Train `learn`, whose own steps have `rows`, validating `every` so many if given. `options` go to `fit`."
     train, valid, began = learn.dls.train, learn.dls.valid, time.perf_counter()
     with judged(learn):
-        is_new = learn.lm.provenance.new
+        is_new = learn.lm.origin.is_new
         plan = plan_for(
             len(train.dataset),
             len(valid.dataset),

@@ -204,7 +204,7 @@ class CausalLMLearner(Learner):
     def _check_parts(self) -> None:
         train = self.dls.train
         _check_loaders(self.dls, self.lm)
-        keep_earlier_split(train, self.lm.provenance.task.digest)
+        keep_earlier_split(train, self.lm.task.digest)
         _check_objective(self.objective, train.dataset, self.loss_func, self.metrics)
         if not train.dataset.has_targets:
             check_can_sample(self.lm.model)
@@ -222,7 +222,7 @@ class CausalLMLearner(Learner):
         self.model.to(self.dls.device)
 
     def __repr__(self) -> str:
-        steps = self.lm.provenance.settings.get("steps", 0)
+        steps = self.lm.training.n_steps
         return f"{type(self).__name__}({self.lm!r}, {self.number_format} on {self.dls.device}, {steps} steps trained)"
 
     @property
@@ -568,11 +568,10 @@ class CausalLMLearner(Learner):
         self._prepare()
         if source is None:
             self.dls.valid.require_text()
-        task, train = self.lm.provenance.task, self.dls.train
-        if not task.spec.kind:  # not trained yet, so the loaders say what the columns and the labels are
-            task = Task(Task.of(train).spec, labels=train.label_set)
-        with temporary_attrs(self.lm.provenance, task=task):
-            return self.lm.grade(self.dls.valid if source is None else source, grader or grader_of(self), **options)
+        lm, train = self.lm, self.dls.train
+        if not lm.task.spec.kind:  # not trained yet, so the loaders say what the columns and the labels are
+            lm = lm.with_task(Task(Task.of(train).spec, labels=train.label_set))
+        return lm.grade(self.dls.valid if source is None else source, grader or grader_of(self), **options)
 
     def validate(self, ds_idx: int = 1, dl: Iterable[Batch] | None = None, cbs: Cbs = None) -> Validation:
         "Return the loss, the objective's figures, then your own metrics. The last fit's history is kept."
@@ -673,7 +672,7 @@ class CausalLMLearner(Learner):
         with fork_rng(self.dls.device):
             prompts = [prompts] if isinstance(prompts, str) else prompts
             review = review_of(subject_of(self, source), base_of(self, self._start, base), prompts, grader, max_tokens)
-        self.lm.provenance.review = review.for_card()
+        self.lm.card_facts = replace(self.lm.card_facts, review=review.for_card())
         return review
 
     def summary(self) -> PrettyString:

@@ -55,7 +55,7 @@ def curves_of(learn: Learner) -> Curves:
         return Curves()
     valid = [(row["step"], row["valid_loss"]) for row in recorder.rows if row.get("valid_loss") is not None]
     curves = Curves([float(loss) for loss in recorder.losses], valid)
-    return curves.keep_step_with(learn.lm.provenance.validation.get("loss"))
+    return curves.keep_step_with(learn.lm.training.valid_loss)
 
 # %% ../../nbs/train/17_review_subject.ipynb #ce0bbfbb
 def _loader(learn: Learner, source: TextSource | TokenLoader | None) -> TokenLoader:

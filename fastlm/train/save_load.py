@@ -28,7 +28,7 @@ from ..runtime.basics import Options
 from ..runtime.distributed import is_sharded, rank, run_on_main, split_like
 from ..runtime.messages import InputError, first_few
 from ..runtime.writing import atomic_write, write_errors
-from ..saving.card import Provenance
+from ..saving.provenance import Provenance
 from ..saving.states import STATE_FORMAT, check_format, to_builtins
 from ..tokens.tokenizers import vocab_digest
 from .metrics import is_finding_lr

@@ -38,7 +38,7 @@ def upgraded_fit(saved: Options) -> Options:
 
 def released_differences(state: Options, lm: CausalLM) -> list[str]:
     sample = state.get("model", {}).get("base", {}).get("sample") if "revision" not in state else None
-    is_other_base = sample and not lm.provenance.from_scratch and not same_weights(sample, source_of(lm.model).sample)
+    is_other_base = sample and not lm.origin.from_scratch and not same_weights(sample, source_of(lm.model).sample)
     return ["starting weights"] if is_other_base else []
 
 
@@ -59,7 +59,7 @@ def _earlier_rate(learn: Learner, version: int) -> float:
     if has_adapters(model):
         return learn.lr * adapter_factor(model) if is_supervised else learn.lr
     is_wide = model.get_input_embeddings().weight.shape[1] > 1024
-    if is_wide and is_supervised and not learn.lm.provenance.new:
+    if is_wide and is_supervised and not learn.lm.origin.is_new:
         return 1e-4
     return 1e-4 if version == 1 and learn.lr == 2e-4 else learn.lr
 

@@ -14,16 +14,14 @@ from fastai.callback.progress import ProgressCallback
 from fastai.learner import Recorder
 
 from ..lm.causal_lm import CausalLM
-from ..objectives.distill import Distill
 from ..objectives.dpo import DPO
 from ..runtime.basics import Options, is_internal
-from ..saving.card import Provenance
+from ..saving.provenance import Provenance
 
 # %% ../../nbs/upgrades/02_exports.ipynb #4b5c735a
 def _lm(old: CausalLM) -> CausalLM:
-    state = vars(old)
-    facts = state["_facts"] if "_facts" in state else vars(state["provenance"])
-    state["provenance"] = Provenance.from_dict(facts)
+    if "_facts" in vars(old):  # format 1's name for them
+        old.provenance = Provenance.from_dict(vars(old).pop("_facts"))
     return old
 
 
@@ -40,8 +38,6 @@ def _data(loader: object) -> Options:
 def _objective(state: Options) -> Options:
     old = state.get("objective")
     fields: Mapping[str, Any] = vars(old) if old is not None else {"sampler": state.get("_sampler")}
-    if isinstance(old, Distill) and isinstance(old.teacher, CausalLM):
-        _lm(old.teacher)
     if type(old).__name__ == "Preference":
         return {"objective": DPO(fields["beta"]), "reference": fields.get("reference", {})}
     known = vars(state["_reference"])["known"] if "_reference" in state else {}

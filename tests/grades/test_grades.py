@@ -49,7 +49,7 @@ def test_report_grade_review_and_fit_have_one_measure_of_overlap(tok, capsys):
     assert dls.report().overlap == 0.3
     for lm in (learn, load_lm(learn.save_pretrained("out"))):
         assert "Training also had 3 of these records" in str(lm.grade(valid, **ALWAYS_CAT))
-    assert not load_lm(learn.save_gguf("out.gguf")).provenance.task.seen
+    assert not load_lm(learn.save_gguf("out.gguf")).task.seen
 
 
 def test_a_base_that_trained_on_the_reviewed_rows_is_named(tok):

@@ -222,7 +222,7 @@ def test_preferences_and_a_reward_that_only_made_answers_longer(bases, seed):
     learn = causal_lm_learner(prompts, objective=GRPO(lambda answer, reference: min(len(answer), 20), max_new_tokens=8))
     learn.fit_steps(10, 1e-3)
     check(learn.review(), "only length")
-    assert load_lm(learn.save_pretrained("out")).provenance.review["verdict"] == learn.review().verdict
+    assert load_lm(learn.save_pretrained("out")).card_facts.review["verdict"] == learn.review().verdict
 
 
 def test_a_model_that_can_only_guess_is_not_flattered_by_near_copies(bases, seed):

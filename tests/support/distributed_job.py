@@ -63,7 +63,7 @@ def scenarios(world):
             assert name == "crashed"
         out[name] = weights(learn)
     learn = learner(loaders(tok, bs=2 // world), settings={"n_layer": 1}, shard=True)
-    learn.lm.provenance.new = False
+    learn.lm.provenance = learn.lm.provenance.reopened()
     learn.dls.loaders[1] = learn.dls.valid.new(LINES[60:61])  # so few rows that no clock makes it take a sample
     learn.fine_tune(minutes=0.02)
     out["tuned"] = learn.validate()[0], min(row["valid_loss"] for row in learn.recorder.rows)
@@ -83,7 +83,7 @@ def objectives(tok, world):
     "The last step has one item, so the second process has only filler."
     records = [{"prompt": line[:9], "chosen": line[-9:], "rejected": "a"} for line in LINES[:9]]
     first = learner(loaders(tok), opt_func=SGD)
-    first.lm.provenance.new = False
+    first.lm.provenance = first.lm.provenance.reopened()
     dls = CausalLMDataLoaders.from_preferences(records, tok, records[:3], bs=2 // world, seed=0)
     graded = Graded(lambda answer, reference: len(reference), max_new_tokens=2)
     learn = causal_lm_learner(

@@ -151,7 +151,7 @@ def test_the_softmax_is_sampled_for_a_large_head_and_little_time(tok, ticking, c
     first.fit_steps(1)
     learn = tuner(dls, first.save_pretrained("base"), cbs=ticking())
     learn.fine_tune(minutes=minutes)
-    assert learn.lm.provenance.settings["sampled_softmax"] == is_sampled
+    assert learn.lm.card_facts.settings["sampled_softmax"] == is_sampled
     assert ("sampled softmax" in capsys.readouterr().err) == is_sampled
     assert learn.objective.sampler is None
 
