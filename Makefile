@@ -14,7 +14,7 @@ test: lint exported notebooks pytest
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
-	$(BIN)/ruff format --check nbs tests benchmarks tools
+	$(BIN)/ruff format --check nbs tests benchmarks tools stubs
 	$(BIN)/mypy
 
 exported: $(VENV)/.dev
@@ -36,7 +36,7 @@ gpu-check: $(VENV)/.dev
 	$(BIN)/python tools/gpu_check.py
 
 export: $(VENV)/.dev
-	$(BIN)/ruff format -q nbs tests benchmarks tools
+	$(BIN)/ruff format -q nbs tests benchmarks tools stubs
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
 

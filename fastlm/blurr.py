@@ -39,6 +39,7 @@ from .text.spreadsheets import table_records
 from .tokens.tokenizers import Tokenizer, locate, open_tokenizer
 from .train.factory import causal_lm_learner
 from .train.learner import CausalLMLearner
+from .train.run import Run
 
 # %% ../nbs/blurr.ipynb #abd9e051
 from fastcore.imports import noop  # noqa: F401
@@ -267,12 +268,15 @@ class BaseModelWrapper(Network):
 class BaseModelCallback(Callback):
     "Fits the model to the loaders' tokenizer, and checks `seq_len`, before a plain Learner's first batch."
 
+    learn: Run  # or a plain Learner with the same model and loaders
+
     def after_create(self) -> None:
         if isinstance(self.learn, CausalLMLearner):
             return
-        load_lm(self.model.hf, self.dls.tokenizer)
-        for dl in self.dls.loaders:
-            dl.fit_context(context_length(self.model.hf))
+        model, dls = self.learn.model.hf, self.learn.dls
+        load_lm(model, dls.tokenizer)
+        for dl in dls.loaders:
+            dl.fit_context(context_length(model))
 
 
 def blurr_splitter(m: nn.Module) -> list[list[nn.Parameter]]:
@@ -281,7 +285,7 @@ def blurr_splitter(m: nn.Module) -> list[list[nn.Parameter]]:
 
 
 def blurr_generate(
-    self: Learner, items: str | Iterable[str], key: str = "generated_texts", **options: Any
+    self: Run, items: str | Iterable[str], key: str = "generated_texts", **options: Any
 ) -> list[dict[str, Any]]:
     "One dictionary a prompt. As in transformers, it is greedy and 20 tokens long unless `options` say otherwise."
     lm = self.lm if isinstance(self, CausalLMLearner) else load_lm(self.model.hf, self.dls.tokenizer)
@@ -289,7 +293,7 @@ def blurr_generate(
     return [{key: lm.generate(item, **defaults | options)} for item in ([items] if isinstance(items, str) else items)]
 
 
-Learner.blurr_generate = blurr_generate  # blurr's users call it as a method
+Learner.blurr_generate = blurr_generate  # type: ignore[attr-defined]  # blurr's users call it as a method
 HF_BaseModelWrapper = BaseModelWrapper
 HF_BaseModelCallback = BaseModelCallback
 

@@ -3,9 +3,11 @@
 import ast
 import json
 import re
+from importlib import import_module
 from importlib.util import resolve_name
 from pathlib import Path
 
+import fastai
 import pytest
 
 import fastlm
@@ -86,3 +88,21 @@ def test_a_title_cell_holds_nothing_that_the_site_would_drop():
     titles = {page.name: "".join(json.loads(page.read_bytes())["cells"][0]["source"]) for page in pages}
     assert len(titles) > 90
     assert [name for name, text in titles.items() if not re.fullmatch(r"# .*\n\n> .*(\n+- \w+: .*)*", text)] == []
+
+
+STUBS = Path(__file__).parents[1] / "stubs"
+
+
+@pytest.mark.parametrize("stub", sorted(STUBS.rglob("[!_]*.pyi")), ids=lambda path: path.stem)
+def test_the_stubs_name_only_what_fastai_has(stub):
+    import_module("fastai.text.all")  # which patches methods into Learner
+    module = import_module(".".join(stub.relative_to(STUBS).with_suffix("").parts))
+    source = "".join(path.read_text(encoding="utf-8") for path in Path(fastai.__file__).parent.rglob("*.py"))
+    classes = [node for node in ast.parse(stub.read_text()).body if isinstance(node, ast.ClassDef)]
+    assert classes
+    for stubbed in classes:
+        real = getattr(module, stubbed.name)
+        methods = [node.name for node in stubbed.body if isinstance(node, ast.FunctionDef)]
+        assert [name for name in methods if not hasattr(real, name)] == []
+        attributes = [node.target.id for node in stubbed.body if isinstance(node, ast.AnnAssign)]
+        assert [name for name in attributes if not re.search(rf"\.{name}\b", source)] == []  # instances get these

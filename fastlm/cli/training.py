@@ -50,12 +50,15 @@ from ..train.checkpoint import CheckpointCallback
 from ..train.factory import causal_lm_learner
 from ..train.learner import CausalLMLearner
 from ..train.metrics import Graded, validation_line
+from ..train.recorder import recorder_of
+from ..train.run import Run
 from ..train.sampling import SampleCallback
 
 # %% ../../nbs/cli/02_training.ipynb #90e56b03
 class History(Callback):
     "Writes a row for each validation in `folder`. A file of that name that is someone else's is left alone."
 
+    learn: Run
     order = 55  # after the recorder, and before early stopping
 
     def __init__(self, folder: Path) -> None:
@@ -64,7 +67,7 @@ class History(Callback):
         self.file = file if is_ours else unused_name(file)
 
     def after_epoch(self) -> None:
-        if is_main_process() and (rows := self.recorder.rows):
+        if is_main_process() and (rows := recorder_of(self.learn).rows):
             self.file.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(self.file) as draft:
                 pd.DataFrame(rows).to_csv(draft, index=False)
@@ -162,7 +165,7 @@ def _callbacks(args: Namespace, checkpoints: Path | None, monitor: str) -> list[
         )
     if args.sample:
         cbs.append(SampleCallback(args.sample, args.sample_every or 100))
-    watch = {"monitor": monitor, "comp": np.less if monitor == "valid_loss" else np.greater}
+    watch: Options = {"monitor": monitor, "comp": np.less if monitor == "valid_loss" else np.greater}
     if args.keep_best and (args.epochs or args.steps):  # otherwise `fine_tune` keeps them
         cbs.append(SaveModelCallback(fname="best", **watch))
     if args.patience:
@@ -241,7 +244,7 @@ def train(args: Namespace) -> None:
             file.write("checkpoints/\n")  # which git and the Hub's own upload go by
     figures = cast(dict[str, float], learn.lm.card_facts.validation)
     if "loss" not in figures:
-        summary = f"training loss {learn.recorder.rows[-1]['train_loss']:.4f}"
+        summary = f"training loss {recorder_of(learn).rows[-1]['train_loss']:.4f}"
     elif args.epochs or args.steps:
         summary = validation_line(learn, figures | {"valid_loss": figures["loss"]})
     else:  # `fine_tune` has said how many rows they are from

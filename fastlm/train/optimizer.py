@@ -105,8 +105,8 @@ def gradient_norm(grads: list[Tensor]) -> Tensor:
 # %% ../../nbs/train/01_optimizer.ipynb #93def4b0
 def update(optimizer: Optimizer, most: float | None, weight: Tensor | None, device: torch.device) -> Tensor:
     "Step, clipping to a norm of `most` times the root of the step's `weight`. True if the step was skipped."
-    params = [p for group in optimizer.param_lists for p in group if p.grad is not None]
-    norm = gradient_norm([p.grad for p in params]).to(device)
+    grads = [p.grad for group in optimizer.param_lists for p in group if p.grad is not None]
+    norm = gradient_norm(grads).to(device)
     bad = ~norm.isfinite()
     if weight is not None:  # the gradient of a sum of tokens grows as the root of their number
         norm = norm / weight.sqrt()
@@ -115,7 +115,7 @@ def update(optimizer: Optimizer, most: float | None, weight: Tensor | None, devi
     elif not bad:
         if most:
             factor = (most / (norm + 1e-6)).clamp(max=1)
-            for p in params:
-                local_shard(p.grad).mul_(factor)
+            for grad in grads:
+                local_shard(grad).mul_(factor)
         optimizer.step()
     return bad

@@ -8,7 +8,7 @@ __all__ = ['gains_from_bf16', 'Precision', 'unscaled']
 # %% ../../nbs/train/03_precision.ipynb #e28549b1
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from fastai.optimizer import Optimizer
@@ -80,7 +80,7 @@ def unscaled(scaler: torch.amp.GradScaler | None, optimizer: Optimizer) -> Itera
     if scaler is None or not params:
         yield
         return
-    scaler.unscale_(optimizer)
+    scaler.unscale_(cast(torch.optim.Optimizer, optimizer))  # fastai's has the `param_groups` that it reads
     try:
         yield
     finally:

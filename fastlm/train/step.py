@@ -171,7 +171,8 @@ class Step:
 
         def attempt(size: int) -> None:
             if sizes:  # drop what the failed attempt left
-                self.prediction = self.batch = self.learn.loss = self.learn.loss_grad = None
+                self.prediction = self.batch = None
+                vars(self.learn).update(loss=None, loss_grad=None)
                 self.learn.model.zero_grad()
             sizes.append(size)
             if fit.done == fit.first and isinstance(self.learn.opt, FusedAdamW):

@@ -51,17 +51,17 @@ def why_corpus_differs(state: Options, layout: Layout) -> str:
     )
 
 # %% ../../nbs/upgrades/03_checkpoints.ipynb #6e699a5f
-def _earlier_rate(learn: Learner, version: int) -> float:
-    "Return the default rate of the release that wrote this format `version`."
-    if has_adapters(learn.lm.model) and version < 3:
-        return 1e-4 if learn.dls.train.dataset.n_sides == 2 else 1e-3  # at any rank and width
-    model, is_supervised = learn.lm.model, learn.dls.train.dataset.kind in ("text", "chats")
+def _earlier_rate(lm: CausalLM, layout: Layout, rate: float, version: int) -> float:
+    "Return the default rate of the release that wrote this format `version`, where today's is `rate`."
+    model, is_supervised = lm.model, layout.kind in ("text", "chats")
+    if has_adapters(model) and version < 3:
+        return 1e-4 if layout.n_sides == 2 else 1e-3  # at any rank and width
     if has_adapters(model):
-        return learn.lr * adapter_factor(model) if is_supervised else learn.lr
+        return rate * adapter_factor(model) if is_supervised else rate
     is_wide = model.get_input_embeddings().weight.shape[1] > 1024
-    if is_wide and is_supervised and not learn.lm.origin.is_new:
+    if is_wide and is_supervised and not lm.origin.is_new:
         return 1e-4
-    return 1e-4 if version == 1 and learn.lr == 2e-4 else learn.lr
+    return 1e-4 if version == 1 and rate == 2e-4 else rate
 
 
 def _schedulers(learn: Learner) -> list[ParamScheduler]:
@@ -99,12 +99,14 @@ def _try_schedule(learn: Learner, factor: float, momentum: float | None, matches
     return True
 
 
-def return_to_earlier_defaults(learn: Learner, version: int, default_lr: object, matches: Callable[[], bool]) -> None:
+def return_to_earlier_defaults(
+    learn: Learner, lm: CausalLM, layout: Layout, version: int, default_lr: object, matches: Callable[[], bool]
+) -> None:
     "Give `learn` the defaults of the release with this format `version`, if its schedule then `matches` the saved one."
     if version >= 4:
         return
     uses_default = isinstance(learn.lr, float) and learn.lr == default_lr and _peaks_at(learn, learn.lr)
-    factors = [_earlier_rate(learn, version) / learn.lr, 1] if uses_default else [1]
+    factors = [_earlier_rate(lm, layout, learn.lr, version) / learn.lr, 1] if uses_default else [1]
     for factor, momentum in product(factors, [None, 0.95, 0.5]):
         if _try_schedule(learn, factor, momentum, matches):
             kept = []

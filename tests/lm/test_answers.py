@@ -30,7 +30,7 @@ from fastlm.lm.decoder import cache_limit
 from fastlm.runtime.messages import FastlmWarning
 from fastlm.tokens.prompts import PromptEncoder
 from fastlm.tokens.templates import template_of
-from fastlm.train.learner import needs_logits
+from fastlm.train.parts import needs_logits
 
 cut_is_fine = pytest.mark.filterwarnings("ignore:.*were cut at")
 QUESTIONS = [line[: 2 + i % 17] for i, line in enumerate(LINES[:14])]

@@ -14,7 +14,7 @@ from helpers import LINES, TEXT, Gradients, config, learner, loaders, plain_loss
 from fastlm import CausalLMDataLoaders, causal_lm_learner, load_lm
 from fastlm.models.placing import import_bitsandbytes
 from fastlm.runtime.messages import FastlmWarning
-from fastlm.train.learner import needs_logits
+from fastlm.train.parts import needs_logits
 from tests.tokens.test_chats import CHATML, FAQ, chats
 
 SIZES = dict(hidden_size=32, intermediate_size=64, num_hidden_layers=2, num_attention_heads=2, num_key_value_heads=1)
@@ -134,7 +134,7 @@ def test_the_frozen_start_has_the_first_rows_of_added_tokens(tok):
     learn = causal_lm_learner(chats([{"question": "a", "answer": "<sig>"}] * 2, tok), "base", lora=2)
     before = learn.evaluate(["a <sig>"]).loss
     learn.fit_steps(4, 0.1)
-    with learn._start.of(learn.lm) as start:
+    with learn.lasting.start.of(learn.lm) as start:
         assert start.evaluate(["a <sig>"]).loss == pytest.approx(before, abs=1e-5)
     assert abs(learn.evaluate(["a <sig>"]).loss - before) > 0.1
 
