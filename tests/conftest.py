@@ -1,4 +1,5 @@
 import os
+import random
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("FASTLM_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     torch.manual_seed(0)
+    random.seed(0)  # loaders without a seed take their order from it
 
 
 @pytest.fixture

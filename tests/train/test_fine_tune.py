@@ -9,7 +9,7 @@ import torch
 from fastai.callback.core import Callback
 from helpers import LINES, Fail, learner, loaders, same, weights
 
-from fastlm import GRPO, CausalLMDataLoaders, CheckpointCallback, causal_lm_learner
+from fastlm import GRPO, CausalLMDataLoaders, CheckpointCallback, Graded, causal_lm_learner
 from fastlm.data.layouts import row_length
 from fastlm.train.fine_tune import plan_for
 
@@ -74,12 +74,24 @@ def test_with_nothing_to_validate_it_chooses_the_length_alone(tok, base, capsys)
 def test_labels_are_chosen_by_their_grade(tok, base):
     learn = tuner(CausalLMDataLoaders.from_labels(LABELLED[:54], tok, LABELLED[54:], seq_len=64), base)
     learn.fine_tune()
-    assert learn.grade(choices=False).mean == max(row["exact_match"] for row in learn.recorder.rows)
+    assert learn.grade(choices=False).mean == max(row["exact_match"] for row in learn.recorder.rows) > 0.5
     assert [metric.name for metric in learn.metrics] == ["accuracy", "perplexity"]
 
 
+def test_a_better_grade_outranks_a_lower_loss(tok, base):
+    def likes_the_first_validation(answer, reference):
+        return float(learn.current_fit is not None and learn.epoch == 0)
+
+    dls = CausalLMDataLoaders.from_labels(LABELLED[:54], tok, LABELLED[54:], seq_len=64)
+    learn = tuner(dls, base, lr=3e-3, metrics=Graded(likes_the_first_validation))
+    learn.fine_tune()
+    first, *later = valid_losses(learn)
+    assert min(later) < first
+    assert learn.validate()[0] == pytest.approx(first)
+
+
 def test_json_is_chosen_by_its_grade(tok, base):
-    rows = [{"question": f"cat {i}", "answer": {"a": i}} for i in range(8)]
+    rows = [{"question": f"cat {i}", "answer": {"a": i % 2}} for i in range(8)]
     learn = tuner(CausalLMDataLoaders.from_chats(rows, tok, rows[:4], seq_len=64), base)
     learn.fine_tune()
     assert learn.lm.labels == []
@@ -144,13 +156,19 @@ def test_minutes_end_on_time_with_the_rate_decayed(tok, base, ticking):
     assert learn.recorder.lrs[-1] < 0.1 * max(learn.recorder.lrs)
 
 
-@pytest.mark.parametrize(("minutes", "width", "is_sampled"), [(0.01, 8, True), (0.01, 64, False), (0.5, 8, False)])
-def test_the_softmax_is_sampled_for_a_large_head_and_little_time(tok, ticking, capsys, minutes, width, is_sampled):
-    dls = CausalLMDataLoaders.from_texts([" ".join(LINES[:60] * 9)], tok, LINES[60:], bs=2, seq_len=16)
-    first = learner(dls, settings={"n_layer": 1, "n_embd": width})
+@pytest.mark.parametrize(("minutes", "inner", "is_sampled"), [(0.01, 8, True), (0.01, 50_000, False), (0.5, 8, False)])
+def test_the_softmax_is_sampled_for_a_large_head_and_little_time(gpt2_tok, ticking, capsys, minutes, inner, is_sampled):
+    dls = CausalLMDataLoaders.from_texts([" ".join(LINES[:60] * 9)], gpt2_tok, LINES[60:], bs=2, seq_len=16)
+    first = learner(dls, settings={"n_layer": 1, "n_embd": 8, "n_inner": inner})
     first.fit_steps(1)
+    n_trained = set()  # the rows of the head that have a gradient, in each step
+
+    def count_rows(cb):
+        n_trained.add(int(cb.lm.model.lm_head.weight.grad.any(1).sum()))
+
     learn = tuner(dls, first.save_pretrained("base"), cbs=ticking())
-    learn.fine_tune(minutes=minutes)
+    learn.fine_tune(minutes=minutes, cbs=Callback(before_step=count_rows))
+    assert max(n_trained) < 7000 if is_sampled else min(n_trained) > 50_000
     assert learn.lm.card_facts.settings["sampled_softmax"] == is_sampled
     assert ("sampled softmax" in capsys.readouterr().err) == is_sampled
     assert learn.objective.sampler is None

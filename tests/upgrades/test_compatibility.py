@@ -27,7 +27,6 @@ from fastlm import (
 )
 from fastlm.cli.main import main
 from fastlm.tokens.packs import Pack
-from fastlm.upgrades.old_paths import OLD_PATHS
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
@@ -136,9 +135,9 @@ def test_token_packs_are_used_as_they_are(stored_loaders):
     assert sorted(cache.rglob("*.pack")) == before
 
 
-def exported_paths():
-    with zipfile.ZipFile("export.pkl") as archive:
-        data = archive.read("export/data.pkl")
+def exported_paths(export="export.pkl"):
+    with zipfile.ZipFile(export) as archive:
+        data = archive.read(next(name for name in archive.namelist() if name.endswith("data.pkl")))
     return {
         arg.replace(" ", ".")
         for op, arg, _ in pickletools.genops(data)
@@ -183,10 +182,19 @@ def test_an_export_keeps_a_users_objective_and_metrics(tok):
     assert loaded.validate() == learn.validate()
 
 
-@pytest.mark.parametrize("path", OLD_PATHS)
-def test_every_path_of_an_old_export_answers(path):
-    module, _, name = path.rpartition(".")
-    assert pickle.loads(f"cfastlm.{module}\n{name}\n.".encode()).__name__ == name
+@pytest.mark.parametrize("export", sorted(FIXTURES.parent.rglob("*.pkl")), ids=lambda path: path.parent.name)
+def test_every_path_of_an_old_export_answers(export):
+    "Unlike the exports themselves, their names can be tried under any fastai and transformers."
+    paths = exported_paths(export)
+    assert paths
+    for path in paths:
+        module, _, name = path.rpartition(".")
+        assert pickle.loads(f"c{module}\n{name}\n.".encode()).__name__ == name
+
+
+def test_a_path_that_no_release_had_does_not_answer():
+    with pytest.raises(AttributeError, match="Rows"):
+        pickle.loads(b"cfastlm._store\nRows\n.")
 
 
 @pytest.mark.filterwarnings("ignore:load_learner")
