@@ -80,7 +80,7 @@ class CardRecord(Callback):
     "Notes each fit and each validation on the model."
 
     learn: Run
-    order = 110  # after a checkpoint is saved, so that a resumed fit is counted once
+    order = 1010  # after a checkpoint is saved, so that a resumed fit is counted once
 
     def before_train(self) -> None:
         if is_finding_lr(self.learn):

@@ -1,7 +1,9 @@
 import multiprocessing
 import os
 import signal
+from functools import lru_cache, partial
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import safetensors.torch
@@ -12,6 +14,7 @@ from helpers import LINES, Fail, learner, loaders, same, weights
 
 from fastlm import GRPO, CausalLMDataLoaders, CheckpointCallback, causal_lm_learner, train_tokenizer
 from fastlm.runtime.messages import FastlmWarning
+from fastlm.saving.states import read_state, write_state
 
 FITS = {
     "one_cycle": lambda learn: learn.fit_one_cycle(3, slice(1e-3, 1e-2)),
@@ -199,7 +202,57 @@ def fit_to(tok, reward):
     learner(dls, objective=GRPO(reward, max_new_tokens=3)).fit(1, cbs=CheckpointCallback("run"))
 
 
-@pytest.mark.parametrize("make", [closure, global_of_a_helper, lambda length: Rewarder(length).score])
+def class_attribute(length):
+    return type("Limited", (), {"length": length, "__call__": lambda self, answer, _: len(answer) % self.length})()
+
+
+class Private:
+    def __init__(self, given):
+        self._length = given
+
+    def __call__(self, answer, reference):
+        self.last = answer
+        return self._remainder(answer)
+
+    def _remainder(self, answer):
+        return len(answer) % self._length
+
+
+def in_a_module(length):
+    settings = ModuleType("settings")
+    settings.length = length
+    return lambda answer, reference: len(answer) % settings.length
+
+
+def in_a_list_of_checks(length):
+    checks = [closure(length)]
+    return lambda answer, reference: sum(check(answer, reference) for check in checks)
+
+
+def behind_a_cache(length):
+    cached = lru_cache(closure(length))
+    return lambda answer, reference: cached(answer, reference)
+
+
+def in_a_partial(length):
+    remainder = partial(lambda text, length: len(text) % length, length=length)
+    return lambda answer, reference: remainder(answer)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        closure,
+        global_of_a_helper,
+        lambda length: Rewarder(length).score,
+        class_attribute,
+        Private,
+        in_a_module,
+        in_a_list_of_checks,
+        behind_a_cache,
+        in_a_partial,
+    ],
+)
 def test_a_reward_that_reads_other_values_is_another_run(tok, make, capsys):
     reward = make(2)
     for same_reward in (reward, reward, make(2)):  # what a reward notes of its own calls does not count
@@ -207,6 +260,104 @@ def test_a_reward_that_reads_other_values_is_another_run(tok, make, capsys):
     assert capsys.readouterr().err.count("had already finished") == 2
     with pytest.raises(ValueError, match=r"differs in objective\.reward\..*(length|LIMITS)"):
         fit_to(tok, make(20))
+
+
+def reward_of(body):
+    space = {"__name__": "script"}
+    exec(f"def reward(answer, reference):\n    {body}", space)
+    return space["reward"]
+
+
+REWARD = "return sum(word in answer for word in ('a', b'b'.decode(), '/x/c')) + 1"
+
+
+@pytest.mark.parametrize(
+    "old, new", [(" in answer", " not in answer"), ("'a'", "'e'"), ("b'b'", "b'e'"), ("/x/", "/y/"), ("+ 1", "- 1")]
+)
+def test_an_edited_reward_is_another_run(tok, old, new):
+    fit_to(tok, reward_of(REWARD))
+    with pytest.raises(ValueError, match="differs in objective"):
+        fit_to(tok, reward_of(REWARD.replace(old, new)))
+
+
+@pytest.mark.parametrize(
+    "body", [f"'Count the words.'\n    {REWARD}", f"# a comment\n\n    {REWARD}", REWARD.replace("word", "each")]
+)
+def test_a_reward_that_only_reads_better_is_the_same_run(tok, body, capsys):
+    fit_to(tok, reward_of(REWARD))
+    fit_to(tok, reward_of(body))
+    assert "had already finished" in capsys.readouterr().err
+
+
+class Sums(Callback):
+    "Keeps a running sum of the head, which shares its memory with the model at first."
+
+    order = 200
+
+    def __init__(self, factor):
+        self.factor = factor
+
+    def before_fit(self):
+        self.total = self.head = self.learn.lm.model.lm_head.weight.detach()
+        self.marks = {}
+
+    def after_batch(self):
+        if self.training:
+            self.total = self.total + self.factor * self.head
+            self.marks[self.epoch, self.train_iter] = "seen"
+
+    def state_dict(self):
+        return {"total": self.total, "head": self.head, "marks": self.marks}
+
+    def load_state_dict(self, state):
+        self.total, self.marks = state["total"], state["marks"]
+
+
+@pytest.mark.filterwarnings("ignore:You are shadowing")
+def test_a_users_callbacks_resume_with_their_states(tok):
+    straight, resumed = [Sums(1), Sums(2)], [Sums(1), Sums(2)]
+    script(tok, "steps", *straight, folder="straight")
+    with pytest.raises(RuntimeError, match="crash"):
+        script(tok, "steps", Sums(1), Sums(2), Fail(7))
+    script(tok, "steps", *resumed, Fail(6))
+    for unbroken, again in zip(straight, resumed):
+        assert torch.equal(unbroken.total, again.total)
+        assert unbroken.marks == again.marks
+
+
+def test_a_state_is_never_passed_over_in_silence(tok, capsys):
+    with pytest.raises(RuntimeError, match="crash"):
+        script(tok, "steps", EarlyStoppingCallback(patience=9), Fail(4))
+    with pytest.raises(RuntimeError, match="crash"):
+        script(tok, "steps", Sums(1), SaveModelCallback(), Fail(4))
+    said = capsys.readouterr().err
+    assert "no state for sums, SaveModelCallback.valid_loss" in said
+    assert "goes on without EarlyStoppingCallback.valid_loss" in said
+    with pytest.raises(ValueError, match="state of the callback sums, which this fit lacks"):
+        script(tok, "steps")
+
+
+def test_a_state_that_cannot_be_stored_is_refused_before_the_first_step(tok):
+    class HoldsAFile(Sums):
+        def state_dict(self):
+            return {"log": Path("log.txt")}
+
+    with pytest.raises(ValueError, match="state of HoldsAFile cannot go into a checkpoint"):
+        script(tok, "steps", HoldsAFile(1), Fail(0))
+
+
+def test_a_checkpoints_keys_are_identifiers_and_a_missing_one_is_a_difference(tok):
+    with pytest.raises(RuntimeError, match="crash"):
+        script(tok, "fine_tune", EarlyStoppingCallback(patience=9), Fail(4))
+    path = max(Path("run").glob("checkpoint-*"))
+    state = read_state(path)
+    keys = [*state, *state["identity"], *state["callbacks"]]
+    keys += [key for fit in state["fits"] for key in [*fit, *fit["schedule"], *fit["trackers"]]]
+    assert [key for key in keys if not all(map(str.isidentifier, key.split(".")))] == []
+    del state["fits"][0]["schedule"]["seed"]
+    write_state(path, state)
+    with pytest.raises(ValueError, match=r"seed \(saved: absent; now: 0\)"):
+        script(tok, "fine_tune")
 
 
 def test_a_resumed_run_replays_the_rows_that_it_began_with(dls, monkeypatch):

@@ -248,7 +248,7 @@ def test_a_released_run_ends_as_it_would_have(folder, name, capsys):
         released_runs.fit(name, released_runs.learner(name), CheckpointCallback("run", 1), Fail(1))
     said = capsys.readouterr().err
     assert "at step 3 of" in said
-    if folder != "format-3-runs" and name not in ("typed_rate", "lora"):  # whose rates are those of today
+    if folder < "format-3-runs" and name not in ("typed_rate", "lora"):  # whose rates are those of today
         assert "An earlier fastlm began this run, so it goes on with its rate of" in said
     learn = released_runs.learner(name)
     released_runs.fit(name, learn, CheckpointCallback("run", 1))
@@ -260,6 +260,26 @@ def test_a_released_run_is_refused_at_twice_its_rate(folder):
     stored_run(folder, "typed_rate")
     with pytest.raises(ValueError, match="schedule of lr"):
         released_runs.learner("typed_rate").fit_steps(6, 2e-2, cbs=CheckpointCallback("run"))
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the reward was Python 3.11's bytecode")
+@pytest.mark.parametrize("folder", ["format-3-runs", "format-4-runs"])
+def test_a_released_run_is_refused_under_an_edited_reward(folder):
+    def has_t(answer, reference):
+        return answer.count("t") / 5
+
+    stored_run(folder, "grpo")
+    learn = released_runs.learner("grpo")
+    learn.objective.reward = has_t
+    with pytest.raises(ValueError, match="differs in objective"):
+        released_runs.fit("grpo", learn, CheckpointCallback("run"))
+
+
+@pytest.mark.parametrize("folder, is_said", [("format-1-runs", True), ("format-4-runs", False)])
+def test_what_a_release_did_not_record_is_said(folder, is_said, capsys):
+    stored_run(folder, "fine_tune")
+    released_runs.fit("fine_tune", released_runs.learner("fine_tune"), CheckpointCallback("run"))
+    assert ("did not record its starting weights, validation text" in capsys.readouterr().err) == is_said
 
 
 @pytest.mark.filterwarnings("ignore:load_learner")
@@ -332,7 +352,7 @@ def test_a_released_model_keeps_the_split_that_it_was_trained_with(name, capsys)
     assert capsys.readouterr().err.count("these loaders now have that split") == 1
 
 
-@pytest.fixture(params=["labeller-4", "labeller-5"])
+@pytest.fixture(params=["labeller-4", "labeller-5", "labeller-6"])
 def labeller(request):
     "What a release's labeller gave. Its files are copied to the working folder."
     shutil.copytree(FIXTURES.with_name(request.param), ".", dirs_exist_ok=True)
