@@ -24,7 +24,7 @@ from typing import NoReturn, cast
 import numpy as np
 import pandas as pd
 from fastai.callback.core import Callback
-from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
+from fastai.callback.tracker import EarlyStoppingCallback
 from fastai.torch_core import set_seed
 
 from .arguments import given, named_grader, named_loaders, named_source, spec_of
@@ -46,6 +46,7 @@ from ..text.decoding import ReadOptions
 from ..text.sources import DataSource, DataSpec, read_conversations
 from ..tokens.tokenizers import TokenizerLike
 from ..tokens.training import train_tokenizer
+from ..train.best_weights import BestWeights
 from ..train.checkpoint import CheckpointCallback
 from ..train.factory import causal_lm_learner
 from ..train.learner import CausalLMLearner
@@ -116,8 +117,6 @@ def _check_saving(learn: CausalLMLearner, args: Namespace) -> None:
     if args.adapter_only:
         check_adapter(learn.lm.model)
     check_writable(args.out, saved_size(learn.lm.model, args.adapter_only, args.dtype))
-    if args.keep_best and (args.epochs or args.steps):
-        check_writable(learn.path, 2 * sum(p.nbytes for p in learn.model.parameters()))  # the old best, and the new
 
 
 def _rescue(learn: CausalLMLearner, args: Namespace) -> str:
@@ -165,12 +164,26 @@ def _callbacks(args: Namespace, checkpoints: Path | None, monitor: str) -> list[
         )
     if args.sample:
         cbs.append(SampleCallback(args.sample, args.sample_every or 100))
-    watch: Options = {"monitor": monitor, "comp": np.less if monitor == "valid_loss" else np.greater}
-    if args.keep_best and (args.epochs or args.steps):  # otherwise `fine_tune` keeps them
-        cbs.append(SaveModelCallback(fname="best", **watch))
     if args.patience:
-        cbs.append(EarlyStoppingCallback(patience=args.patience, **watch))
+        is_better = np.less if monitor == "valid_loss" else np.greater
+        cbs.append(EarlyStoppingCallback(monitor=monitor, comp=is_better, patience=args.patience))
     return cbs + ([_logger(args)] if args.log and is_main_process() else [])
+
+
+def _fit(learn: CausalLMLearner, args: Namespace, cbs: list[Callback]) -> None:
+    "Train for the length that was named, or else let `fine_tune` find it. Either ends on the best weights."
+    if args.steps is None and args.epochs is None:
+        return learn.fine_tune(minutes=args.minutes, valid_every=args.valid_every, cbs=cbs)
+    validates_once = not args.valid_every and (args.steps or args.epochs == 1)
+    keeps_best = args.keep_best is not False and len(learn.dls.valid) and not validates_once
+    best = BestWeights(learn, with_start=False) if keeps_best else None
+    cbs = [*cbs, best] if best else cbs
+    if args.steps is not None:
+        learn.fit_steps(args.steps, valid_every=args.valid_every, cbs=cbs)
+    else:
+        learn.fit_one_cycle(args.epochs, valid_every=args.valid_every, cbs=cbs)
+    if best and best.is_done:
+        notice(f"Kept the weights of step {best.best_step:,} of {best.n_steps:,}, which validated best.")
 
 
 def _logger(args: Namespace) -> Callback:
@@ -207,32 +220,20 @@ def train(args: Namespace) -> None:
     if args.seed is not None:
         set_seed(args.seed)
     model = GRUConfig() if args.new_model == "gru" else gpt2_config(args.new_model) if args.new_model else args.model
-    # The best weights so far lie with the checkpoints, where a resumed run finds them.
-    with redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as scratch:
-        options: Options = given(args, *_LEARNING.split()) | {"path": checkpoints or scratch, "model_dir": "."}
+    with redirect_stdout(sys.stderr):
         source = named_source(args, spec_of(args, DataSpec(kind="prompts" if args.reward else None)))
         dls = named_loaders(args, source, _tokenizer(args, source))
         remark_on_labels(dls.train, source)
-        learn = causal_lm_learner(dls, model, **options, **_ways_to_learn(args))
+        learn = causal_lm_learner(dls, model, **given(args, *_LEARNING.split()), **_ways_to_learn(args))
         if args.reward and not args.epochs and not args.steps:
             notice("A reward cannot tell when to stop, so this is one pass. --steps or --epochs names the length.")
             args.epochs = 1
-        validates_once = not args.valid_every and (args.steps or args.epochs == 1)
-        args.keep_best = args.keep_best is not False and bool(len(learn.dls.valid)) and not validates_once
         monitor = learn.metrics[-1].name if args.grader else "valid_loss"
-        schedule = {
-            "valid_every": args.valid_every,
-            "cbs": [History(args.out), *_callbacks(args, checkpoints, monitor)],
-        }
+        cbs = [History(args.out), *_callbacks(args, checkpoints, monitor)]
         if not repeated:
             _check_saving(learn, args)
         with _keeping_weights(learn, args, bool(checkpoints)):
-            if args.steps is not None:
-                learn.fit_steps(args.steps, **schedule)
-            elif args.epochs is not None:
-                learn.fit_one_cycle(args.epochs, **schedule)
-            else:
-                learn.fine_tune(minutes=args.minutes, **schedule)
+            _fit(learn, args, cbs)
             if repeated and learn.tokens_per_second:
                 _check_out(args)  # it trained, so the model there is another run's
             if repeated:

@@ -11,15 +11,19 @@ from typing import cast
 from weakref import WeakKeyDictionary
 
 from fastai.callback.core import Callback, CancelFitException
+from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner
 
+from ..models.layers import trainable_params
 from ..runtime.basics import Options
 from ..runtime.distributed import StopSignal, has_shards, run_on_main, world_size
 from ..runtime.messages import InputError, check_counts, notice, option
 from ..runtime.writing import check_writable
 from ..saving.checkpoints import CheckpointFolder, checkpoint_files, saved_identity
 from ..saving.states import STATE_FORMAT, to_builtins
+from .best_weights import BestWeights
 from .defaults import default_settings
+from .events import Callbacks
 from .run import Run, is_finding_lr
 from .run_identity import fit_identity, model_identity, saved_weights
 from fastlm.train.run_state import (
@@ -37,6 +41,7 @@ from fastlm.train.run_state import (
 )
 from .save_load import differences, match_added_tokens, match_split, shape_differences, spoken
 from fastlm.upgrades.checkpoints import (
+    best_weights_state,
     completed,
     released_checksum,
     released_differences,
@@ -56,6 +61,12 @@ def _upgrade(learn: Run, state: RunState, n_fit: int, folder: Path) -> None:
     now, as_released = fit_identity(learn), fit_identity(learn, released_checksum)
     saved["schedule"], more = completed(with_todays_code(saved["schedule"], as_released, now), now)
     old.update({"objective": {}, "replay": None, "callbacks": {}} | old)
+    cbs = Callbacks(learn.cbs)
+    if cbs.of(BestWeights) and not cbs.of(SaveModelCallback) and not old["callbacks"]:
+        names = {p: name for name, p in learn.model.named_parameters()}
+        weight_names = [names[p] for p in trainable_params(learn.lm.model)]
+        if best := best_weights_state(folder / "best.pth", saved, learn.recorder.metric_names[1:], weight_names):
+            old["callbacks"] = {"best_weights": best}
     if unrecorded + more:
         notice(f"An earlier fastlm saved this run, and did not record its {', '.join(map(spoken, unrecorded + more))}.")
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['with_todays_keys', 'completed', 'released_checksum', 'with_todays_code', 'upgraded_fit', 'released_differences',
-           'why_corpus_differs', 'return_to_earlier_defaults']
+           'why_corpus_differs', 'best_weights_state', 'return_to_earlier_defaults']
 
 # %% ../../nbs/upgrades/03_checkpoints.ipynb #04f21ac9
 import math
@@ -12,9 +12,11 @@ import zlib
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from itertools import product
+from pathlib import Path
 from types import FunctionType
 
 import numpy as np
+import torch
 from fastai.callback.schedule import ParamScheduler
 from fastai.learner import Learner
 
@@ -106,6 +108,28 @@ def why_corpus_differs(state: Options, layout: Layout) -> str:
         " If the data is the same, the fastlm that saved this checkpoint misread some of its records, or wrote that "
         "day's date into them, and they are now read differently. load_lm opens the weights so far."
     )
+
+# %% ../../nbs/upgrades/03_checkpoints.ipynb #052cf2c7
+def best_weights_state(file: Path, saved: Options, columns: list[str], weight_names: list[str]) -> Options | None:
+    "Take `SaveModelCallback` out of the fit `saved`, and return what it kept in `file` as a state of `BestWeights`."
+    name = next((name for name in saved["trackers"] if name.startswith("SaveModelCallback.")), None)
+    if name is None:
+        return None
+    monitor, best = name.partition(".")[2], saved["trackers"].pop(name)["best"]
+    rows = [dict(zip(columns, values)) for values in saved["history"]["values"]]
+    found = [(step, row) for step, row in zip(saved["history"]["iters"], rows) if row.get(monitor) == best]
+    if not found or not file.exists():
+        return None
+    step, figures = found[0]
+    weights = torch.load(file, map_location="cpu", weights_only=True)["model"]
+    return {
+        "first": {"valid_loss": math.inf},
+        "best": figures,
+        "best_step": step,
+        "n_steps": 0,
+        "n_validations": len(rows),
+        "weights": [weights[name] for name in weight_names],
+    }
 
 # %% ../../nbs/upgrades/03_checkpoints.ipynb #6e699a5f
 def _earlier_rate(lm: CausalLM, layout: Layout, rate: float, version: int) -> float:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import fastai.text.all
 import pytest
+import released_command
 import released_labellers
 import released_runs
 import transformers
@@ -280,6 +281,16 @@ def test_what_a_release_did_not_record_is_said(folder, is_said, capsys):
     stored_run(folder, "fine_tune")
     released_runs.fit("fine_tune", released_runs.learner("fine_tune"), CheckpointCallback("run"))
     assert ("did not record its starting weights, validation text" in capsys.readouterr().err) == is_said
+
+
+def test_a_released_run_of_the_command_ends_on_the_best_weights_that_it_had(capsys):
+    shutil.copytree(FIXTURES.with_name("command-4"), ".", dirs_exist_ok=True)
+    assert released_command.train("out") == 0
+    said = capsys.readouterr().err
+    assert "at step 7 of 12" in said
+    assert "Kept the weights of step 4 of 12" in said
+    expected = json.loads(Path("expected.json").read_text())["loss"]
+    assert load_lm("out").evaluate(released_command.VALID).loss == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.filterwarnings("ignore:load_learner")
