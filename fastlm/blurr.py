@@ -9,7 +9,6 @@ __all__ = ['HF_CausalLMInput', 'HF_BaseModelWrapper', 'HF_BaseModelCallback', 'g
            'AutoModelForCausalLM', 'noop']
 
 # %% ../nbs/blurr.ipynb #81afe2ad
-from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -32,6 +31,7 @@ from .models.loading import open_model
 from .models.parts import Model, context_length
 from .runtime.basics import Options
 from .runtime.messages import notice
+from .text.corpus_notes import CorpusNotes
 from .text.decoding import ReadOptions
 from .text.reader import RECORD_READERS, kind_of
 from .text.records import fold_name
@@ -303,7 +303,7 @@ def _rows(data: Iterable[object] | str | Path, text_attr: str) -> list[object]:
         return list(data)
     path, options = str(Path(data).expanduser()), ReadOptions(text_col=text_attr)
     reader = RECORD_READERS.get(kind_of(path, options), table_records)
-    rows = [row for _, row in reader(path, options, Counter()) if isinstance(row, dict)]
+    rows = [row for _, row in reader(path, options, CorpusNotes()) if isinstance(row, dict)]
     for row in rows:  # fastai's ColSplitter would take the text "False" for true
         if "is_valid" in row:
             row["is_valid"] = FLAGS.get(fold_name(row["is_valid"]), row["is_valid"])

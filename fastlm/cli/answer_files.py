@@ -7,7 +7,6 @@ __all__ = ['answer_file']
 
 # %% ../../nbs/cli/06_answer_files.ipynb #f372b9d2
 import hashlib
-from collections import Counter
 from itertools import islice
 from pathlib import Path
 
@@ -20,6 +19,7 @@ from ..lm.causal_lm import CausalLM, answerer_of
 from ..models.checksums import checksum
 from ..runtime.basics import Options
 from ..runtime.messages import notice, progress
+from ..text.corpus_notes import CorpusNotes
 from ..tokens.store import report_left_out
 from ..tokens.stream import StreamInfo
 from ..tokens.tokenizers import encoding_digest
@@ -57,7 +57,7 @@ def answer_file(
             answerer.prompt_ids(prompt, f"The prompt in {place}", must_fit=True)
     report_left_out(origin, "input")
     answerer.say_if_shortened()
-    answerer.check_templated(prompt for _, _, prompt in questions.rows(Counter()) if prompt)
+    answerer.check_templated(prompt for _, _, prompt in questions.rows(CorpusNotes()) if prompt)
     lines = AnswerLines(path, list(names), ["answer", "confidence", "finished"] if details else ["answer"])
     settings = _digest([sorted(options.items()), questions.columns, details, lm.labels])
     job = {"input": content.hexdigest()[:16], "model": _model_digest(lm), "settings": settings}
@@ -70,7 +70,7 @@ def answer_file(
                 notice(f"The input has a column {name!r}, so the model's are in {column!r}.")
         if not out.progress.n_bytes:
             out.append(lines.header(), 0)
-        waiting = islice(questions.rows(Counter()), n_before, None)
+        waiting = islice(questions.rows(CorpusNotes()), n_before, None)
         with progress("Answering", total, "row", n_before) as bar:
             while rows := list(islice(waiting, _AT_A_TIME)):
                 if options.get("seed") is not None:

@@ -6,7 +6,6 @@
 __all__ = ['Questions']
 
 # %% ../../nbs/cli/05_questions.ipynb #46bac8d9
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +15,7 @@ from .tables import Cells, json_text
 from ..runtime.messages import InputError, notice, option
 from ..saving.task import Task
 from ..text.conversations import Columns, Entry, column_list, prompt_of
+from ..text.corpus_notes import CorpusNotes
 from ..text.decoding import ReadOptions
 from ..text.files import FileList, is_folder
 from ..text.label_columns import with_header_settled
@@ -80,13 +80,13 @@ class Questions:
             notice(f"Taking the questions from the column {column!r}; {option('user_col')} names another.")
         return column
 
-    def _records(self, options: ReadOptions, notes: Counter[str]) -> Iterator[Record]:
+    def _records(self, options: ReadOptions, notes: CorpusNotes) -> Iterator[Record]:
         return RECORD_READERS[kind_of(self.path, options)](self.path, options, notes)
 
-    def rows(self, notes: Counter[str]) -> Iterator[tuple[str, Cells, Conversation | None]]:
+    def rows(self, notes: CorpusNotes) -> Iterator[tuple[str, Cells, Conversation | None]]:
         "Yield the place of each record, the record as it was written, and its prompt as training would read it."
         keys = [*map(fold_name, column_list(self.columns.user_col))] or [*TURN_KEYS, *QUESTION_KEYS]
-        copies = self._records(replace(self.reading, keep_line_ends=True), Counter())
+        copies = self._records(replace(self.reading, keep_line_ends=True), CorpusNotes())
         for (place, record), (_, copy) in zip(self._records(self.reading, notes), copies):
             entry = Entry(self._as_row(record))
             try:

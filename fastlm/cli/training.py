@@ -12,7 +12,6 @@ import sys
 import tempfile
 import traceback
 from argparse import Namespace
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import replace
@@ -42,6 +41,7 @@ from ..runtime.model_folder import HISTORY, check_destination, holds_model
 from ..runtime.writing import atomic_write, check_writable, unused_name
 from ..saving.checkpoints import checkpoint_files
 from ..saving.pretrained import check_adapter, is_adapter_folder, saved_size
+from ..text.corpus_notes import CorpusNotes
 from ..text.decoding import ReadOptions
 from ..text.sources import DataSource, DataSpec, read_conversations
 from ..tokens.tokenizers import TokenizerLike
@@ -88,7 +88,9 @@ def saved_curves(folder: Path, lm: CausalLM) -> Curves:
 # %% ../../nbs/cli/02_training.ipynb #75293757
 def _turns(source: DataSource) -> Iterator[str]:
     "Yield the text of each turn under its role. A bad record is left for the loaders to report."
-    for _, sides in read_conversations(source.records(Counter()), replace(source.spec, bad_rows="skip"), Counter()):
+    for _, sides in read_conversations(
+        source.records(CorpusNotes()), replace(source.spec, bad_rows="skip"), CorpusNotes()
+    ):
         yield from (f"{turn['role'].capitalize()}:\n{turn['content']}" for side in sides for turn in side.messages)
 
 

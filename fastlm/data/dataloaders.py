@@ -7,7 +7,6 @@ __all__ = ['FLAGS', 'remark_on_labels', 'splits_of', 'split_loaders', 'CausalLMD
 
 # %% ../../nbs/data/05_dataloaders.ipynb #5cebbad9
 import os
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -25,6 +24,7 @@ from ..runtime.basics import accepts, from_keywords, keyword_fields
 from ..runtime.devices import best_device
 from ..runtime.messages import InputError, first_few, in_shell, notice, printable
 from ..text.conversations import Columns, column_list
+from ..text.corpus_notes import CorpusNotes
 from ..text.decoding import Column
 from ..text.files import FileList, file_digests, is_folder
 from ..text.labelled import LABEL_KEYWORDS
@@ -115,7 +115,8 @@ def split_loaders(
     if splits.valid is None:
         corpus = store.stream(splits.train, "corpus")
         train_stream, valid_stream = _split(corpus, store.spec, splits.valid_pct)
-        valid_stream.origin = replace(valid_stream.origin, notes=Counter(), skipped={})  # reported once, with training
+        # What was left out is reported once, with training.
+        valid_stream.origin = replace(valid_stream.origin, notes=CorpusNotes(), skipped={})
     else:
         train_stream = store.stream(splits.train, "training split")
         valid_stream = store.stream(splits.valid, "validation split")

@@ -13,6 +13,7 @@ import numpy as np
 
 from .layouts import Layout, Selection
 from ..runtime.messages import first_few, notice
+from ..text.corpus_notes import Fact
 from ..text.files import FileList
 from ..text.sources import DataSource, read_conversations
 from ..text.splits import files_by_split
@@ -55,6 +56,6 @@ def read_examples(source: DataSource) -> list[tuple[str, Example]]:
         origin.skipped = source.content.skipped
     read = read_conversations(source.records(origin.notes), source.spec, origin.notes)
     examples = [(place, Example.of(sides[0])) for place, sides in read]
-    origin.notes["plain texts, which have no answer"] = sum(example.reference is None for _, example in examples)
+    origin.notes.add(Fact.PLAIN_TEXTS, n=sum(example.reference is None for _, example in examples))
     report_left_out(origin, "source")
     return [(place, example) for place, example in examples if example.reference is not None]

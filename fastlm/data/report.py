@@ -16,9 +16,9 @@ from .layouts import IGNORE, Conversations, Layout, Pairs
 from .views import shortened
 from ..runtime.basics import Fields
 from ..runtime.messages import Printable, Table, as_html, first_few, printable, progress, warn
+from ..text.corpus_notes import Fact
 from ..tokens.chat_store import examples_of
 from ..tokens.splitting import group_keys, is_among
-from ..tokens.store import UNKNOWN
 from ..tokens.stream import Stream
 from ..tokens.tokenizers import Tokenizer, decode
 
@@ -135,7 +135,7 @@ def describe(stream: Stream, steps: int, n_special: int) -> SplitReport:
     "Return the figures of `stream`, whose documents each have `n_special` tokens that are not text."
     lengths = np.maximum(np.diff(np.r_[0, stream.document_ends()]) - n_special, 1)
     origin, n_bytes = stream.origin, stream.n_bytes()
-    skipped = {what: n for what, n in origin.counts().items() if what != UNKNOWN}
+    skipped = origin.notes.in_words(but=Fact.UNKNOWN_TOKENS)
     return SplitReport(
         origin.n_files,
         len(lengths),
@@ -143,7 +143,7 @@ def describe(stream: Stream, steps: int, n_special: int) -> SplitReport:
         n_bytes,
         n_bytes / max(int(lengths.sum()), 1),
         steps,
-        origin.notes[UNKNOWN],
+        origin.notes[Fact.UNKNOWN_TOKENS],
         length_ranges(lengths),
         skipped | {why: len(files) for why, files in origin.skipped.items()},
         origin.skipped,

@@ -10,7 +10,6 @@ import gc
 import hashlib
 import os
 import shutil
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -20,7 +19,7 @@ import numpy as np
 from ..runtime.basics import Options
 from ..runtime.messages import notice, warn
 from ..runtime.writing import cache_root, locked
-from ..text.decoding import BINARY
+from ..text.corpus_notes import CorpusNotes, Fact
 from ..text.files import unpacked_archives
 from .packs import OWN_NAME, DamagedPack, Pack, read_index
 from .stream import Stream, StreamInfo
@@ -149,11 +148,11 @@ class CacheIndex:
             self.opened[number] = pack = self.opened.get(number) or Pack(path)
             packs.append(pack)
             for i in mine.tolist() if footer["notes"] else []:
-                notes = Counter(footer["notes"].get(str(rows[i]), {}))
-                if notes.pop(BINARY, 0):
-                    origin.skipped.setdefault(BINARY, []).append(str(paths[i]))
+                notes = CorpusNotes.from_dict(footer["notes"].get(str(rows[i]), {}))
+                if notes.pop(Fact.BINARY):
+                    origin.skipped.setdefault(Fact.BINARY.value, []).append(str(paths[i]))
                 origin.notes.update(notes)
-        origin.n_files = len(paths) - paths.count(None) - len(origin.skipped.get(BINARY, []))
+        origin.n_files = len(paths) - paths.count(None) - len(origin.skipped.get(Fact.BINARY.value, []))
         sizes = table[:, 2] - table[:, 1]
         origin.digest = hashlib.sha256(np.column_stack([sizes, table[:, 3]])[sizes > 0].tobytes()).hexdigest()[:16]
         return Stream(packs, table[:, :3], origin)

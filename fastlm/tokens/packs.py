@@ -17,7 +17,6 @@ import tempfile
 import uuid
 import zlib
 from array import array
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
@@ -25,6 +24,7 @@ from typing import IO
 import numpy as np
 
 from ..runtime.basics import Options
+from ..text.corpus_notes import CorpusNotes
 
 # %% ../../nbs/tokens/03_packs.ipynb #03b7a03c
 FORMAT = 1
@@ -79,9 +79,9 @@ class PackWriter:
             self.file.seek(self.document_start * self.dtype.itemsize)
         self.size, self.crc = self.document_start, self.document_crc
 
-    def end_entry(self, key: bytes, origin: bytes, notes: Counter[str]) -> None:
-        if notes:
-            self.notes[str(len(self.entries))] = dict(notes)
+    def end_entry(self, key: bytes, origin: bytes, notes: CorpusNotes) -> None:
+        if notes.counts:
+            self.notes[str(len(self.entries))] = notes.to_dict()
         self.entries.append((key, origin, self.entry_start, self.size, self.crc))
         self.entry_start, self.crc, self.document_crc = self.size, 0, 0
 

@@ -8,13 +8,12 @@ __all__ = ['StreamInfo', 'each_between', 'Stream']
 # %% ../../nbs/tokens/04_stream.ipynb #656244b8
 import hashlib
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..text.records import HINT
+from ..text.corpus_notes import CorpusNotes
 from .packs import KEYS, Pack
 
 # %% ../../nbs/tokens/04_stream.ipynb #6f260ce1
@@ -24,12 +23,8 @@ class StreamInfo:
 
     digest: str = ""  # of the tokens, wherever their files lie
     n_files: int = 0
-    notes: Counter[str] = field(default_factory=Counter)
-    skipped: dict[str, list[str]] = field(default_factory=dict)
-
-    def counts(self) -> dict[str, int]:
-        "Return the notes that count something of the user's."
-        return {what: n for what, n in self.notes.items() if n and not what.startswith(HINT)}
+    notes: CorpusNotes = field(default_factory=CorpusNotes)
+    skipped: dict[str, list[str]] = field(default_factory=dict)  # files, by the reason as it is printed
 
 
 def each_between(starts: np.ndarray, stops: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

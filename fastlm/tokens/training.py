@@ -19,7 +19,8 @@ from transformers import PreTrainedTokenizerFast
 
 from ..runtime.basics import accepts
 from ..runtime.messages import InputError, check_counts, option, progress
-from ..text.decoding import BINARY, ReadOptions
+from ..text.corpus_notes import CorpusNotes, Fact
+from ..text.decoding import ReadOptions
 from ..text.files import FileList
 from ..text.reader import MARKER, file_pieces, items_of, text_pieces
 from ..text.sources import DataSpec, open_source
@@ -35,7 +36,7 @@ def _texts(source: TextSource | FileList, options: ReadOptions, origin: StreamIn
     )
     with progress("Reading", None, "char") as bar:
         for item in items:
-            notes, held = Counter[str](), ""
+            notes, held = CorpusNotes(), ""
             name = os.path.expanduser(item) if isinstance(item, Path) else "source"
             for text, ends in (
                 file_pieces(name, options, notes) if isinstance(item, Path) else text_pieces([item], options)
@@ -46,8 +47,8 @@ def _texts(source: TextSource | FileList, options: ReadOptions, origin: StreamIn
                 if cut:
                     yield held[:cut]
                 held = held[cut:]
-            if notes.pop(BINARY, 0):
-                origin.skipped.setdefault(BINARY, []).append(name)
+            if notes.pop(Fact.BINARY):
+                origin.skipped.setdefault(Fact.BINARY.value, []).append(name)
             origin.notes.update(notes)
 
 # %% ../../nbs/tokens/11_training.ipynb #56801112

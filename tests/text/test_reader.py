@@ -4,7 +4,6 @@ import gzip
 import io
 import json
 import lzma
-from collections import Counter
 
 import pandas as pd
 import pytest
@@ -14,6 +13,7 @@ from hypothesis import strategies as st
 
 from fastlm.text import decoding as _decoding
 from fastlm.text import json_files as _records
+from fastlm.text.corpus_notes import CorpusNotes
 from fastlm.text.decoding import ReadOptions
 from fastlm.text.reader import documents, file_pieces
 
@@ -24,7 +24,7 @@ def read(name, content, notes=None, **options):
     path = write({name: content}) / name
     return [
         text
-        for text in documents(file_pieces(str(path), ReadOptions(**options), Counter() if notes is None else notes))
+        for text in documents(file_pieces(str(path), ReadOptions(**options), CorpusNotes() if notes is None else notes))
         if text
     ]
 
@@ -155,4 +155,5 @@ def test_a_stray_word_does_not_make_numbers_a_text_column():
 
 
 def test_a_binary_file_is_noted():
-    assert read("a.txt", bytes(range(256)) * 9, notes := Counter()) == [] and notes == {"binary file": 1}
+    assert read("a.txt", bytes(range(256)) * 9, notes := CorpusNotes()) == []
+    assert notes.in_words() == {"binary file": 1}

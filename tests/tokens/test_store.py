@@ -133,7 +133,7 @@ def test_the_stream_is_each_kept_document_and_one_eos(tok, monkeypatch, docs, ma
     kept = [ids for ids in map(tok.encode, docs) if 0 < len(ids) <= max_len]
     stream = Store(tok, DataSpec(max_len=max_len)).stream(docs, "test")
     assert stream.read(0, 9999).tolist() == [i for ids in kept for i in [*ids, 0]]
-    assert sum(stream.origin.notes.values()) == len(docs) - len(kept)
+    assert sum(stream.origin.notes.counts.values()) == len(docs) - len(kept)
 
 
 def test_ids_past_16_bits():

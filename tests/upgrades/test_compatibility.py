@@ -27,6 +27,9 @@ from fastlm import (
     load_lm,
 )
 from fastlm.cli.main import main
+from fastlm.data.report import describe
+from fastlm.runtime.messages import FastlmWarning
+from fastlm.text.corpus_notes import CorpusNotes, Fact
 from fastlm.tokens.packs import Pack
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
@@ -134,6 +137,29 @@ def test_token_packs_are_used_as_they_are(stored_loaders):
     dls = stored_loaders("plain")
     assert texts(dls.train) == PREFIXES
     assert sorted(cache.rglob("*.pack")) == before
+
+
+def test_what_a_release_noted_in_a_pack_is_still_reported(tok, monkeypatch, capsys):
+    noted = {
+        "empty documents": 2,
+        "unknown tokens": 3,
+        "broken rows": 4,
+        "title rows above a header": 5,
+        "hint: Go.": 1,
+    }
+    with monkeypatch.context() as patch, pytest.warns(FastlmWarning):
+        patch.setattr(CorpusNotes, "to_dict", lambda _: noted)
+        CausalLMDataLoaders.from_texts([*LINES, ""], tok, LINES[:2])
+    capsys.readouterr()
+    with pytest.warns(FastlmWarning, match="4 broken rows. They were left out"):
+        dls = CausalLMDataLoaders.from_texts([*LINES, ""], tok, LINES[:2])
+    assert "fastlm: Go." in capsys.readouterr().err
+    assert dls.train_ds.stream.origin.notes[Fact.UNKNOWN_TOKENS] == 3
+    assert describe(dls.train_ds.stream, 1, 1).skipped == {
+        "empty documents": 2,
+        "broken rows": 4,
+        "title rows above a header": 5,
+    }
 
 
 def exported_paths(export="export.pkl"):
