@@ -263,7 +263,8 @@ def review_of(
     review.measure = "loss" if evidence.same_tokens else "bits_per_byte"
     review.interval = findings["loss"].interval if "loss" in findings else None
     review.forgetting, review.preference_accuracy = values.get("forgetting"), values.get("preference")
-    review.memorised = values.get("reciting", 0.0 if subject.train and tasks.rows and not after.is_broken else None)
+    was_asked_to_recite = subject.train and tasks.rows and not tasks.labels and not after.is_broken
+    review.memorised = values.get("reciting", 0.0 if was_asked_to_recite else None)
     if evidence.training and review.memorised and findings["reciting"].status != "no":
         review.recited = _longest_recited(evidence.training, lm.tokenizer)
     review.samples, review.changed_most = _samples(evidence), _changed_most(evidence)

@@ -135,7 +135,9 @@ def test_several_labels_are_answered_sorted_and_graded_as_sets(tok):
     grades = lm.grade(rows_for({"cat": ["late"], "owl": ["wet, or damp"]}))
     assert (grades.mean, grades.n_invented) == (0.5, 0)
     assert grades.by_label.score.to_dict() == {"late": 0, "wet, or damp": 1}
-    assert learn.review(base=False).grades_after.mean == 1
+    review = learn.review(base=False)
+    assert review.grades_after.mean == 1
+    assert review.memorised is None  # it was not asked to recite
 
 
 @pytest.mark.parametrize("delimiter", [", ", ";", " ", "|"])
