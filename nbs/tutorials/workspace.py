@@ -22,7 +22,7 @@ QUICK = bool(os.environ.get("FASTLM_QUICK"))
 
 def _stand_ins(texts: list[str]) -> None:
     tokenizer = fastlm.train_tokenizer(texts, 400)
-    for name in ("gpt2", "distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"):
+    for name in ("gpt2", "distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"):
         fastlm.CausalLM(fastlm.gpt2_config(n_layer=1, n_embd=32), tokenizer).save_pretrained(name)
 
 
