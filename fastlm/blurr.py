@@ -64,7 +64,7 @@ def get_hf_objects(
     model_kwargs: Options | None = None,
     cache_dir: str | Path | None = None,
 ) -> tuple[str, PretrainedConfig, Tokenizer, Model]:
-    "The architecture's name, the config, the tokenizer and the model."
+    "Return the architecture's name, the config, the tokenizer and the model."
     if model_cls and not model_cls.__name__.endswith(("CausalLM", "LMHeadModel", "WithLMHead")):
         raise _masked(model_cls.__name__)
     name, cache = locate(pretrained_model_name_or_path), {"cache_dir": cache_dir} if cache_dir else {}
@@ -114,14 +114,14 @@ class CausalLMStrategy:
 
 
 class BertMLMStrategy:
-    "Here only so that it is refused by name, and not by an ImportError."
+    "A strategy that is here only so that it is refused by name, and not by an ImportError."
 
     def __init__(self, *_: object, **__: object) -> None:
         raise _masked("BertMLMStrategy")
 
 
 class CausalLMTextInput(TensorBase):
-    "Accepted as `input_return_type`; batches are plain tensors."
+    "A type that is accepted as `input_return_type`. Batches are plain tensors."
 
 
 class LMBatchTokenizeTransform:
@@ -280,14 +280,17 @@ class BaseModelCallback(Callback):
 
 
 def blurr_splitter(m: nn.Module) -> list[list[nn.Parameter]]:
-    "fastlm's layer groups."
+    "Return fastlm's layer groups."
     return layer_groups(m.hf if isinstance(m, Network) else m)
 
 
 def blurr_generate(
     self: Run, items: str | Iterable[str], key: str = "generated_texts", **options: Any
 ) -> list[dict[str, Any]]:
-    "One dictionary a prompt. As in transformers, it is greedy and 20 tokens long unless `options` say otherwise."
+    """Return a dictionary for each prompt.
+
+    As in transformers, the text is greedy and 20 tokens long unless `options` say otherwise.
+    """
     lm = self.lm if isinstance(self, CausalLMLearner) else load_lm(self.model.hf, self.dls.tokenizer)
     defaults: dict[str, Any] = {"max_new_tokens": 20, "do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0}
     return [{key: lm.generate(item, **defaults | options)} for item in ([items] if isinstance(items, str) else items)]
@@ -327,7 +330,10 @@ class BlearnerForLM:
         dl_kwargs: Options | None = None,
         learner_kwargs: Options | None = None,
     ) -> CausalLMLearner:
-        "From a DataFrame, a CSV file's path, or a list of dictionaries. An `is_valid` column splits, if there is one."
+        """Make a learner from a DataFrame, a CSV file's path or dictionaries.
+
+        An `is_valid` column splits, if there is one.
+        """
         name = pretrained_model_name_or_path
         if not issubclass(lm_strategy_cls, CausalLMStrategy):
             raise _masked(lm_strategy_cls.__name__)

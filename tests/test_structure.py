@@ -106,3 +106,16 @@ def test_the_stubs_name_only_what_fastai_has(stub):
         assert [name for name in methods if not hasattr(real, name)] == []
         attributes = [node.target.id for node in stubbed.body if isinstance(node, ast.AnnAssign)]
         assert [name for name in attributes if not re.search(rf"\.{name}\b", source)] == []  # instances get these
+
+
+def test_links_between_pages_lead_to_another_page():
+    pages = sorted((Path(__file__).parents[1] / "nbs").glob("*/[!.]*.ipynb"))
+    links = [
+        (page, page.parent / target)
+        for page in pages
+        for cell in json.loads(page.read_bytes())["cells"]
+        if cell["cell_type"] == "markdown"
+        for target in re.findall(r"\]\(([\w./]+\.ipynb)", "".join(cell["source"]))
+    ]
+    assert len(links) > 50
+    assert [(page.name, target.name) for page, target in links if not target.exists() or target.samefile(page)] == []

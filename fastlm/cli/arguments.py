@@ -67,7 +67,7 @@ def named_loaders(args: Namespace, source: DataSource, tokenizer: TokenizerLike)
 
 
 def _choices(typed: list[str]) -> list[str]:
-    "Several words are the choices, and one names a file of them."
+    "Return the choices. Several words are the choices themselves, and a single one names a file of them."
     if len(typed) > 1:
         return typed
     file = Path(typed[0]).expanduser()

@@ -58,7 +58,7 @@ from ..upgrades.splits import keep_earlier_split
 
 # %% ../../nbs/cli/07_commands.ipynb #08423180
 def demo_texts() -> tuple[list[str], list[str]]:
-    "Training and validation documents: the prose of each topic, without paragraphs seen before."
+    "Return training and validation documents: the prose of each help topic, without paragraphs seen before."
     seen, documents = set[str](), []
     for name in sorted(topics):
         prose = [
@@ -124,7 +124,10 @@ def _as_trained(args: Namespace, task: Task) -> DataSource:
 
 
 def _subject(lm: CausalLM, args: Namespace) -> Subject:
-    "Rows are called held out only if they are the run's own validation split, or other data than it trained on."
+    """Return what to review.
+
+    Rows count as held out only if they are the run's own validation split, or other data than it trained on.
+    """
     task = lm.task
     source = _as_trained(args, task)
     dls = named_loaders(args, source, lm.tokenizer)

@@ -389,7 +389,7 @@ _GOES_WITH = {
 
 
 def _idle_flag(args: argparse.Namespace) -> str | None:
-    "Why a flag that was given would have no effect, if one would."
+    "Return why a flag that was given would have no effect, if there is such a flag."
     given = {name for name, value in vars(args).items() if value}
     for name, needed in _GOES_WITH.get(args.command, {}).items():
         if name in given and given.isdisjoint(needed):

@@ -89,7 +89,7 @@ class Layout(ABC):
         return type(self)(stream, seq_len, self.pad_id)
 
     def example(self, i: int) -> Example | None:
-        "Row `i` as a prompt and its answer; None where it is plain text."
+        "Return row `i` as a prompt and its answer; None where it is plain text."
         return None
 
     @property
@@ -133,7 +133,7 @@ class Layout(ABC):
         return positions
 
     def grouped(self, rows: np.ndarray, size: int, seed: list[int], grouping: str) -> np.ndarray:
-        "Shuffled `rows` in the order in which batches of `size` take them."
+        "Return the shuffled `rows` in the order in which batches of `size` take them."
         return rows
 
     def usual_count(self, n_steps: int, grouping: str) -> float | None:
@@ -228,7 +228,7 @@ class Batches:
     grouping: str = "alternating"
 
     def __len__(self) -> int:
-        "Return the batches in one pass."
+        "Return the number of batches in one pass."
         return -(-len(self.layout) // self.size)
 
     def __iter__(self) -> Iterator[Batch]:

@@ -307,7 +307,7 @@ class TokenLoader(TfmdDL):
         return None
 
     def report(self) -> Report:
-        "Figures, skipped input and warnings for the training and validation splits."
+        "Return the figures, the skipped input and the warnings of the training and validation splits."
         if self.validation is None:
             raise ValueError("A report needs both splits with their text. Call it on freshly made DataLoaders.")
         return self.report_with(self.validation)

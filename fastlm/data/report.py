@@ -27,7 +27,7 @@ _BLOCK = 1 << 20
 
 
 def _passages(tokens: np.ndarray, width: int, eos: int) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-    "Hashes, starts and ends: of every `width` tokens (a power of two), then of every document."
+    "Yield the hashes, starts and ends of every `width` tokens (a power of two), and then of every document."
     mixed = (tokens.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     mixed ^= mixed >> np.uint64(31)
     hashes, span = mixed, 1

@@ -112,7 +112,7 @@ def _words(text: str, with_articles: bool) -> Counter[str]:
 
 
 def token_f1(answer: str, reference: str) -> float:
-    "SQuAD's F1 (Rajpurkar et al. 2016): the overlap of the words, without case, punctuation and English articles."
+    "Return SQuAD's F1 (Rajpurkar et al. 2016): the overlap of words, without case, punctuation and English articles."
     only_articles = not _words(reference, with_articles=False)  # such as the option "A"
     given, wanted = _words(answer, only_articles), _words(reference, only_articles)
     if not given or not wanted:

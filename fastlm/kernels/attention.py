@@ -36,7 +36,7 @@ class Masks:
         return Masks(self.p, self.seed)
 
     def draw(self, like: Tensor) -> Tensor:
-        "Ones and zeros with the shape and type of `like`."
+        "Return ones and zeros with the shape and type of `like`."
         keep = self.bits.random_raw(-(-like.numel() // 4)).view(np.uint16)[: like.numel()] >= self.threshold
         return torch.from_numpy(keep.view(np.uint8)).view(like.shape).to(like.dtype)
 
@@ -73,7 +73,7 @@ def _weights(q: Tensor, k: Tensor, masks: Masks) -> Iterator[tuple[slice, Tensor
 
 
 class _Attention(torch.autograd.Function):
-    "Tensors are [rows × heads, tokens, width], and `q` is scaled already."
+    "Causal attention with dropout, in blocks. Tensors are [rows × heads, tokens, width], and `q` is scaled already."
 
     @staticmethod
     def forward(ctx: Context, q: Tensor, k: Tensor, v: Tensor, masks: Masks) -> Tensor:
@@ -103,7 +103,7 @@ class Packing:
     mask: Tensor | None = None  # for a layer that is not plainly causal
 
     def rows(self, flat: Tensor) -> Tensor:
-        "[1, distinct tokens, ...] to [rows, width, ...]"
+        "Spread a tensor [1, distinct tokens, ...] back over the rows, as [rows, width, ...]."
         return flat[0].index_select(0, self.to_rows.flatten()).unflatten(0, self.to_rows.shape)
 
     def flat(self, rows: Tensor) -> Tensor:
@@ -121,7 +121,10 @@ _EXTRAS = ("softcap", "position_bias", "head_mask", "s_aux")
 def _one_position(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, dropout: float, scale: float | None
 ) -> Tensor:
-    "While decoding, heads that share keys pose as positions. Under a mask transformers would copy the keys for each."
+    """Attend from one position, with heads that share keys posing as positions.
+
+    Under a mask, transformers would copy the keys for each head.
+    """
     grouped = query.reshape(len(query), key.shape[1], -1, query.shape[-1])  # [rows, key heads, sharing, width]
     out = nn.functional.scaled_dot_product_attention(
         grouped, key, value, mask[..., : key.shape[2]], dropout, scale=scale

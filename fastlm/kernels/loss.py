@@ -104,7 +104,10 @@ def _cpu_logit_grads(
 def _losses_and_grads(
     inputs: Sequence[Any], needed: Sequence[bool], targets: Tensor, factors: Tensor, logit_grads: LogitGrads
 ) -> tuple[Tensor, list[Tensor | None]]:
-    "Each token's loss, and the gradients of their sum, weighted by `factors`, by `inputs`: hidden, weight and bias."
+    """Return each token's loss, and the gradients of their sum weighted by `factors`.
+
+    `inputs` are the hidden states, the weight and the bias.
+    """
     n_rows, (weight, bias) = len(inputs[1]), _ready(*inputs[1:])
     hidden = inputs[0].to(weight.dtype)  # [tokens, width]
     targets, factors = targets.clamp(min=0)[:, None], factors[:, None]
@@ -301,7 +304,7 @@ class Head:
         return replace(self, scale=self.scale / temperature, cap=self.cap and self.cap / temperature)
 
     def _linear(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        "Inputs, weight and bias of a plain linear layer that gives the scaled logits."
+        "Return the inputs, the weight and the bias of a plain linear layer that gives the scaled logits."
         if self.scale == 1:
             return hidden, self.weight, self.bias
         return hidden * self.scale, self.weight, None if self.bias is None else self.bias * self.scale

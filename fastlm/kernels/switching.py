@@ -32,7 +32,10 @@ _switched = WeakSet[nn.Module]()  # the models that have all of our kernels now
 
 @contextmanager
 def faster_kernels(model: Model, compiled: bool = False) -> Iterator[None]:
-    "Run `model` with our GELU and attention and, on the CPU, the cheaper dropout. A compiler needs less."
+    """Run `model` with our GELU and attention and, on the CPU, the cheaper dropout.
+
+    If `compiled`, only attention changes.
+    """
     base = unwrap_peft(model)
     if base in _switched:
         yield

@@ -264,4 +264,4 @@ class JsonConstraint:
         return self.scaffolding[len(written) :]
 
     def note(self, written: list[int], logprobs: np.ndarray) -> None:
-        "A schema takes no second look."
+        "Do nothing, since an answer that fits a schema is never reconsidered."

@@ -64,7 +64,7 @@ class Evaluation(Fields):
 def strided(
     read: Callable[[int, int], np.ndarray], n_tokens: int, seq_len: int, stride: int, rows: int
 ) -> Iterator[Batch]:
-    "Batches of up to `rows` windows over `read(start, end)`."
+    "Yield batches of up to `rows` windows over `read(start, end)`."
 
     def batch(starts: range, n_scored_before: int) -> Batch:
         tokens = torch.from_numpy(np.stack([read(start, start + seq_len + 1) for start in starts]))

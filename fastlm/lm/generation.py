@@ -52,7 +52,7 @@ class QuickTopP(TopPLogitsWarper):
 
 
 def _use_quick_top_p(model: Model, options: Options) -> None:
-    "transformers applies its own sampling steps after the given ones, so those up to `top_p` move over together."
+    "Take over the sampling steps up to `top_p`. They move together, since transformers applies its own after ours."
     beams, top_h = (options.get(key, getattr(model.generation_config, key, None)) for key in ("num_beams", "top_h"))
     if (
         input_device(model).type != "cpu"
@@ -198,7 +198,7 @@ class Generator:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        "Evaluation mode, and this call's own random numbers if it has a seed."
+        "Work in evaluation mode, and with this call's own random numbers if it has a seed."
         device = input_device(self.model)
         with eval_mode(self.model), nullcontext() if self.state is None else fork_rng(device):
             if self.state is not None:

@@ -30,7 +30,7 @@ def _plain_head(head: Any) -> nn.Linear:
 
 
 def _planted_logits(model: Model) -> tuple[Tensor, Tensor] | None:
-    "Numbers that were put in place of the head's output, and the logits that came of them."
+    "Put known numbers in place of the head's output, and return them with the logits that came of them."
     base = unwrap_peft(model)
     head, seen = base.get_output_embeddings(), list[Tensor]()
     is_linear = type(_plain_head(head)) is nn.Linear

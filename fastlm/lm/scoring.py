@@ -89,7 +89,7 @@ def rows_at(layout: Layout, numbers: Iterable[int]) -> list[Row]:
 
 
 def padded(rows: Sequence[Row]) -> Batch:
-    "Padding is masked by position, so any id will do for it."
+    "Return `rows` as one batch. Padding is masked by position, so any id will do for it."
     x = pad_sequence([torch.tensor(row.x) for row in rows], batch_first=True)
     return x, pad_sequence([torch.tensor(row.y) for row in rows], batch_first=True, padding_value=IGNORE)
 

@@ -59,7 +59,7 @@ def self_generated_chats(lm: CausalLM, template: ChatTemplate, n: int, length: i
 
 
 def self_generated_rows(lm: CausalLM, template: str | None, n: int, length: int, seed: int) -> list[GeneratedRow]:
-    "Conversations if `lm` was trained with a `template`, else text."
+    "Return `n` conversations if `lm` was trained with a `template`, or else `n` texts."
     if template is None:
         return self_generated_texts(lm, n, length, seed)
     return self_generated_chats(lm, ChatTemplate(lm.tokenizer, template), n, length, seed)

@@ -78,7 +78,7 @@ class GRUForCausalLM(PreTrainedModel, GenerationMixin):
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
-        "transformers' hook for new weights."
+        "Initialize the weights of a new `module`. transformers calls this."
         if isinstance(module, nn.Embedding):
             nn.init.normal_(module.weight)
         elif isinstance(module, nn.GRU | nn.Linear):

@@ -70,7 +70,7 @@ def _train_added_tokens(model: Model, config: LoraConfig) -> None:
 
 
 def _left_alone(model: Model) -> list[str] | None:
-    "The layers of a tower; and those whose weights a state-space mixer hands to its kernel, passing an adapter by."
+    "Return the layers that get no adapter: a tower's, and those whose weights a state-space mixer reads directly."
     modules, in_text = dict(model.named_modules()), text_modules(model)
     mixers = [name for name, module in modules.items() if hasattr(module, "conv1d") and hasattr(module, "A_log")]
     towers = [
@@ -140,7 +140,10 @@ def stays_tied(model: Model) -> bool:
 
 
 def merged_weights(model: Model) -> Iterator[tuple[str, Tensor]]:
-    "The weights of `model` in fp32, under their plain names, with the adapters added in; a tied head is left out."
+    """Yield the weights of `model` in fp32, under their plain names, with the adapters added in.
+
+    A tied head is left out.
+    """
     tied_head = model.get_output_embeddings() if stays_tied(model) else None
 
     def walk(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
@@ -155,7 +158,7 @@ def merged_weights(model: Model) -> Iterator[tuple[str, Tensor]]:
 
 # %% ../../nbs/models/12_lora.ipynb #7d4a20a2
 def freeze_added_tokens(model: Model) -> bool:
-    "Take the rows of added tokens out of `model`'s adapter. False if it had none."
+    "Take the rows of added tokens out of `model`'s adapter, and return whether it had any."
     if not has_adapters(model) or not model.active_peft_config.trainable_token_indices:
         return False
     base = unwrap_peft(model)

@@ -31,7 +31,7 @@ from ..runtime.messages import import_extra, warn
 
 # %% ../../nbs/models/11_placing.ipynb #ba1fd733
 def import_bitsandbytes() -> ModuleType:
-    "On some CPUs it asks the Hub for a kernel as it is imported, unless the `kernels` package seems to be missing."
+    "Import bitsandbytes with the `kernels` package hidden. On some CPUs it would otherwise ask the Hub for a kernel."
     logger = logging.getLogger("bitsandbytes")
     with _hidden("kernels"), temporary_attrs(logger, level=logging.ERROR):
         return import_extra("bitsandbytes", "quantize")
@@ -59,7 +59,10 @@ def is_quantized(model: Model) -> bool:
 
 
 def forbid_repacking(model: nn.Module) -> None:
-    "On a CPU with bf16, the first evaluation would repack 4-bit weights in a form that cannot train."
+    """Keep 4-bit weights as they are.
+
+    On a CPU with bf16, the first evaluation would repack them so that they cannot train.
+    """
     for layer in model.modules():
         if "support_avx512bf16_for_cpu" in vars(layer):
             vars(layer)["support_avx512bf16_for_cpu"] = False

@@ -126,7 +126,7 @@ def _carry_over(model: Model, new: Tokenizer, old: Tokenizer) -> None:
 
 
 def fit_vocabulary(model: Model, tokenizer: Tokenizer, options: Options) -> bool:
-    "Make `model` take every id of `tokenizer`. True if that meant moving it to a new vocabulary."
+    "Make `model` take every id of `tokenizer`, and return whether that meant moving it to a new vocabulary."
     own = _own_tokenizer(model, tokenizer, options)
     rows, needed, vocab = n_rows(model), id_count(tokenizer), tokenizer.get_vocab()
     moved = own is not None and own is not tokenizer and _is_another_vocabulary(tokenizer, own, rows)

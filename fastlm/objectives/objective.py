@@ -155,7 +155,7 @@ class Objective(ABC):
         return means_of(self, batch, ["loss"])["loss"]
 
     def prepare(self, stage: Stage) -> None:
-        "Called before each fit or validation."
+        "Get ready for `stage`. This is called before each fit or validation."
         return None
 
     def make_rows(self, rows: Rows, stage: Stage) -> Rows:

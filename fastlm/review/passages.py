@@ -77,7 +77,7 @@ def _short_and_repeated(rows: list[Row]) -> set[tuple[int, ...]]:
 def own_passages(
     train: Layout, held_out: Layout, tokenizer: Tokenizer, n: int, context: int | None
 ) -> tuple[list[Row], list[Row]]:
-    "Return the passages of each split that are its own."
+    "Return a sample of each split's passages, without those that a good model would give word for word."
     pools = [passages_of(layout, 1000, context) for layout in (train, held_out)]
     shared = {tuple(row.targets) for row in pools[0]} & {tuple(row.targets) for row in pools[1]}
     if train.has_turns:

@@ -35,7 +35,7 @@ def is_distributed_launch() -> bool:
 
 
 def is_main_process() -> bool:
-    "Return whether this process is the one that speaks."
+    "Return whether this process is the one that prints and writes."
     dist = sys.modules.get("torch.distributed")
     if dist and dist.is_available() and dist.is_initialized():
         return dist.get_rank() == 0

@@ -168,7 +168,7 @@ def fork_rng(device: torch.device) -> Iterator[None]:
 
 # %% ../../nbs/runtime/03_devices.ipynb #ffa148e2
 def fits_in_memory(work: Callable[[], object]) -> bool:
-    "Do `work`. False if memory ran out, and what it held is free again."
+    "Do `work`, and return whether it fitted. If memory ran out, what it held is free again."
     try:
         work()
         return True

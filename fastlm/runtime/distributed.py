@@ -140,7 +140,7 @@ class StopSignal:
         self.number = number
 
     def has_come(self) -> bool:
-        "Return whether any process was told to stop. All have to ask."
+        "Return whether any process was told to stop. Every process has to call this."
         if all_reduce_sum(torch.tensor(self.number)):
             self.number = self.number or signal.SIGTERM
         return bool(self.number)

@@ -72,7 +72,7 @@ def read_record(folder: Path) -> Notes:
 
 # %% ../../nbs/runtime/06_model_folder.ipynb #d699c85a
 def _names(folder: Path) -> list[str]:
-    "Return the files where transformers looks."
+    "Return the names of the files in `folder` that lie where transformers looks."
     files = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
     return sorted(file.relative_to(folder).as_posix() for file in files if file.is_file())
 
@@ -140,7 +140,7 @@ def _move_in(folder: Path) -> None:
 
 # %% ../../nbs/runtime/06_model_folder.ipynb #40bb9495
 def _lock(folder: Path) -> FileLock:
-    "Keeps two processes of one machine from saving in `folder` at once."
+    "Keep two processes of one machine from saving in `folder` at once."
     name = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]
     return FileLock(Path(tempfile.gettempdir(), f"fastlm-{name}.lock"))
 
@@ -162,7 +162,7 @@ def finish_save(folder: Path) -> None:
 
 
 def _remove_leftovers(folder: Path) -> None:
-    "Staging folders of saves that were killed. One with a random name is ours if it holds only a model's files."
+    "Delete the staging folders of killed saves. One with a random name is ours if it holds only a model's files."
     written = re.compile(rf"{WEIGHTS_FILE.pattern}|{ADAPTER_FILE.pattern}|{BESIDE_FILE.pattern}|{CARD}|\.tmp\w{{6}}")
     for leftover in filter(Path.is_dir, folder.glob(".saving-*")):
         if leftover.name == STAGING or all(map(written.fullmatch, os.listdir(leftover))):

@@ -80,7 +80,7 @@ class CheckpointFolder:
         return load_shards(state, path, shards_on)
 
     def add(self, state: Options) -> None:
-        "Old checkpoints go only after the new one is safely on disk."
+        "Write `state` as the newest checkpoint. Old ones go only after it is safely on disk."
         files = run_on_main(lambda: checkpoint_files(self.path))
         path = self.path / f"checkpoint-{int(files[-1].stem[-8:]) + 1 if files else 1:08}.safetensors"
         state = save_shards(state, path)

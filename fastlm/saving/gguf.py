@@ -45,7 +45,7 @@ from ..tokens.tokenizers import Tokenizer, id_count
 
 # %% ../../nbs/saving/10_gguf.ipynb #e0268a44
 def tensor_names(architecture: Architecture, config: PretrainedConfig) -> Any:
-    "llama.cpp's own table from transformers' names to its."
+    "Return llama.cpp's own table from transformers' names to its."
     gguf = import_extra("gguf", "gguf")
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture.name)
     return gguf.get_tensor_name_map(kind, config.num_hidden_layers)
@@ -131,7 +131,7 @@ def _write_signed(file: Path, body: str) -> Path:
 
 
 def _write_grammar(path: Path, labels: Labels, tokenizer: Tokenizer) -> Path | None:
-    "Write the grammar of `labels` beside the GGUF file `path`. That of the model which was there before goes."
+    "Write the grammar of `labels` beside the GGUF file `path`, in place of an earlier model's."
     file = path.with_suffix(".gbnf")
     if _signed_body(file) is not None:
         file.unlink()

@@ -61,13 +61,16 @@ Metadata: TypeAlias = dict[str, object]
 
 
 def _adds_space(tokenizer: Tokenizer) -> bool:
-    "llama.cpp adds its space at the start and after every special token, or nowhere. A chat's texts follow markers."
+    """Return whether llama.cpp is to add a space before a text.
+
+    It does so at the start and after every special token, or nowhere.
+    """
     tokens = tokenizer.tokenize(tokenizer.eos_token * bool(tokenizer.chat_template) + "a")
     return any(token.startswith("▁") for token in tokens)
 
 
 def _bos_id(tokenizer: Tokenizer) -> int:
-    "llama.cpp hands this token to the template as `bos_token`, and starts an empty prompt with it."
+    "Return the token that llama.cpp hands to the template as `bos_token`, and starts an empty prompt with."
     is_written = tokenizer.bos_token_id is not None and "bos_token" in template_of(tokenizer).text
     return tokenizer.bos_token_id if is_written else start_id(tokenizer)
 
@@ -79,7 +82,10 @@ def _served_template(tokenizer: Tokenizer) -> str:
 
 
 def _model_name(tokenizer: Tokenizer) -> str:
-    "llama.cpp strips the spaces after markers if the name holds 'phi3', and then expects Phi-3's own tokens."
+    """Return the model's name for llama.cpp.
+
+    Under 'phi3' it strips the spaces after markers, and expects Phi-3's own tokens.
+    """
     strips = any(token.special and token.rstrip for token in tokenizer.added_tokens_decoder.values())
     return "phi3" if strips and tokenizer.get_vocab().keys() >= {"<unk>", "<s>", "</s>", "<|endoftext|>"} else "fastlm"
 

@@ -75,7 +75,7 @@ def write_settings(model: Model, tokenizer: Tokenizer, folder: Path, greedy: boo
 
 # %% ../../nbs/saving/05_pretrained.ipynb #f5a395ab
 def _copy_companions(model: Model, tokenizer: Tokenizer, folder: Path) -> None:
-    "Files of the base that transformers does not write again, and that llama.cpp's converter and vLLM look for."
+    "Copy the base's files that transformers does not write again, and that llama.cpp's converter and vLLM look for."
     source, backend = source_of(model), backend_of(tokenizer)
     names = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"] * is_wrapper(model)
     is_sentencepiece = getattr(getattr(backend, "model", None), "byte_fallback", False)
@@ -175,14 +175,14 @@ def saved_provenance(folder: Path) -> Provenance:
 
 # %% ../../nbs/saving/05_pretrained.ipynb #9c13618d
 def _unmap(model: Model, folder: Path) -> None:
-    "Loaded weights are a mapping of their file, which Windows cannot replace while it lasts."
+    "Copy loaded weights into memory on Windows, which cannot replace a file while it is mapped."
     if os.name == "nt" and os.path.realpath(source_of(model).name) == os.path.realpath(folder):
         for tensor in chain(model.parameters(), model.buffers()):
             tensor.data = tensor.data.clone()
 
 
 def saved_size(model: Model, adapter_only: bool, dtype: str | None) -> int:
-    "About how many bytes the weights will take."
+    "Return about how many bytes the weights will take."
     n_weights = unwrap_peft(model).num_parameters(only_trainable=adapter_only)
     return n_weights * DTYPES[dtype or "fp32"].itemsize
 

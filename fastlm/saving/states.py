@@ -180,7 +180,7 @@ def map_leaves(value: Any, change: Callable[[Any], object], is_leaf: Callable[[o
 
 
 def save_shards(state: Options, path: Path) -> Options:
-    "Write the sharded tensors of `state` beside `path`, and give the state with a note in place of each."
+    "Write the sharded tensors of `state` beside `path`, and return the state with a note in place of each."
     shards: dict[str, Tensor] = {}
 
     def note(tensor: Tensor) -> Options:

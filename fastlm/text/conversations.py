@@ -155,7 +155,7 @@ SHAPES: list[Callable[[Entry], list[Message]]] = [_turns, _request, _exchange]
 
 # %% ../../nbs/text/10_conversations.ipynb #735f76c4
 def _history(entry: Entry) -> list[Message]:
-    "Earlier exchanges, as pairs of texts or as messages."
+    "Return the record's earlier exchanges, which it may give as pairs of texts or as messages."
     cell, messages = entry.take("history", "chat_history"), []
     for item in [] if cell is None else as_list(cell):
         if isinstance(item, list | tuple | np.ndarray) and len(item) == 2:
@@ -246,7 +246,10 @@ _OPTION_LIST = re.compile(r"(answer[ _])?(options|choices|candidates|alternative
 
 
 def _lists_options(cell: object) -> bool:
-    "Logs of a model's calls have `options` and `choices` too, which hold settings and whole answers."
+    """Return whether `cell` lists options to choose from.
+
+    In a log of a model's calls, such fields hold settings and whole answers.
+    """
     value = parse_cell(cell)
     if isinstance(value, Mapping):
         return all(len(str(key)) == 1 or key in ("text", "label") for key in value)
@@ -261,7 +264,7 @@ def _options(entry: Entry, columns: Columns) -> list[str]:
 
 
 def _right_answers(cell: object) -> list[str]:
-    "Return the texts of `answers`, which is a list, or as SQuAD has it."
+    "Return the texts of `answers`, which is a list or SQuAD's dictionary."
     value = parse_cell(cell)
     items = as_list(value.get("text") if isinstance(value, Mapping) else value)
     texts = (item.get("text") if isinstance(item, Mapping) else item for item in items)

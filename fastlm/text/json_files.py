@@ -61,7 +61,7 @@ _OPENS, _CLOSES = ("start_map", "start_array"), ("end_map", "end_array")
 
 
 def _without_last_comma(chunks: Iterable[str]) -> Iterator[str]:
-    "People leave one after the last item of a list."
+    "Leave out the comma that people type after the last item of a list."
     held = ""
     for chunk in chunks:
         held += chunk

@@ -71,7 +71,7 @@ class Labels:
 
     @cached_property
     def _piece(self) -> re.Pattern[str]:
-        "Finds a label and the delimiter after it. A label of the set that holds the delimiter stays whole."
+        "The pattern for a label and the delimiter after it. A label of the set that holds the delimiter stays whole."
         if self.delimiter is None:
             return re.compile("(.+)", re.DOTALL)
         delimiter = re.escape(self.delimiter.strip() or self.delimiter)

@@ -28,7 +28,7 @@ MARKER = "<|endoftext|>"
 
 
 def _split_at(pieces: Iterable[Piece], mark: str) -> Iterator[Piece]:
-    "Yield the line breaks around a `mark` that stands on a line of its own are no document."
+    "Split at `mark`, dropping documents that are only line breaks."
     held = ""
     begun = after_mark = False  # some of this document was yielded; a mark came before it
     for text, ends in pieces:
@@ -63,7 +63,7 @@ def text_pieces(texts: Iterable[str], options: ReadOptions) -> Iterator[Piece]:
 
 
 def documents(pieces: Iterable[Piece]) -> list[str]:
-    "Whole documents, for a look at a small source."
+    "Join `pieces` into whole documents, for a look at a small source."
     texts = [""]
     for text, ends in pieces:
         texts[-1] += text

@@ -46,7 +46,7 @@ def cache_size(cache_dir: str | Path | None = None) -> int:
 
 
 def _remove(pack: Path) -> bool:
-    "Windows cannot delete a pack that is mapped, and loaders that nothing uses may not be collected yet."
+    "Delete a pack. Windows cannot while it is mapped, so loaders that nothing uses are collected first."
     for _ in range(2):
         with suppress(PermissionError):
             pack.unlink(missing_ok=True)

@@ -126,7 +126,7 @@ class FastBpe:
 
 
 def fast_bpe(backend: Backend) -> FastBpe | None:
-    "tiktoken built from `backend`, if it gives the same ids."
+    "Return tiktoken built from `backend`, if it gives the same ids."
     normalizing, splitters = steps_of(backend)
     if (pattern := _pattern(splitters)) is None or normalizing not in ([], [{"type": "NFC"}]):
         return None

@@ -100,7 +100,10 @@ class TemplateEncoder:
 
     @cached_property
     def _unescaping(self) -> Backend:
-        "Special tokens are found before a text is normalized, so that is where the escapes can go."
+        """The tokenizer that takes the escapes out.
+
+        It does so as it normalizes, which comes after finding special tokens.
+        """
         spec = json.loads(self.backend.to_str())
         for token in spec["added_tokens"]:
             token["normalized"] = False
@@ -191,7 +194,7 @@ class AnswerCleaner:
             self.before_thought, _, self.after_thought = reply.rpartition(ANSWER)[0].partition(THOUGHT)
 
     def __call__(self, text: str, finished: bool = True, token_ends: Container[int] | None = None) -> str:
-        """`text`, which shows its special tokens, as an answer. Until it is `finished`, what is in doubt is held back.
+        """Return the answer in `text`, which shows its special tokens. Until `finished`, what is in doubt waits.
 
         A marker that stops at none of the special tokens' `token_ends` was spelled out as text, and stays.
         """

@@ -272,7 +272,7 @@ class Store:
     spec: DataSpec = DataSpec(kind="text")
 
     def recipe(self) -> tuple[object, ...]:
-        "Everything but the text that decides the tokens."
+        "Return everything that decides the tokens, other than the text itself."
         tokenizer = self.tokenizer
         special = tokenizer.eos_token_id, tokenizer.unk_token_id, added_bos(tokenizer)
         return encoding_digest(tokenizer), *special, from_keywords(ReadOptions, vars(self.spec)), self.spec.max_len

@@ -66,7 +66,7 @@ class Stream:
         return np.concatenate(parts)
 
     def _document_at(self, position: int) -> tuple[Pack, int, int]:
-        "The pack that holds `position`, the document's number in it, and how far into the document `position` is."
+        "Return the pack that holds `position`, the document's number in it, and the place in that document."
         number, place, _ = next(self._locate(position, position + 1))
         pack = self.packs[number].checked()
         ends = pack.documents["end"]

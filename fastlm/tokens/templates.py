@@ -187,7 +187,10 @@ class ChatTemplate:
 
     @cached_property
     def markers(self) -> re.Pattern[str]:
-        "Finds the tokens that start or end a turn. With no template there are none, and texts bring their own."
+        """The pattern for the tokens that start or end a turn.
+
+        With no template there are none, and texts bring their own.
+        """
         if BARE in self.text:
             return any_of(set())
         source, written = _OUR_DEFAULTS.sub("", self.text), ""
@@ -217,7 +220,7 @@ class ChatTemplate:
 
     @cached_property
     def _escaped_text(self) -> str:
-        "The defaults that are saved in a template are users' text too."
+        "The template with escapes in its saved defaults, since those are users' text too."
         return _OUR_DEFAULTS.sub(lambda default: self.escaped(default[0]), self.text)
 
     @cached_property

@@ -132,7 +132,7 @@ def locate(name: str | Path) -> str:
 
 @contextmanager
 def rate_limits(name: str) -> Iterator[None]:
-    "transformers reports the Hub's rate limit as a failure to connect."
+    "Say so when the Hub limits the rate of requests, which transformers reports as a failure to connect."
     try:
         yield
     except OSError as error:
@@ -272,7 +272,7 @@ def steps_of(backend: Backend) -> tuple[Stages, Stages]:
 
 
 def is_plain_bpe(model: models.Model) -> bool:
-    "Whether `model` is a BPE that goes by its merges alone, and treats the ends of a word as it does the middle."
+    "Return whether `model` is a BPE that goes by its merges alone, and treats the ends of a word like its middle."
     return isinstance(model, models.BPE) and not (
         model.continuing_subword_prefix or model.end_of_word_suffix or model.ignore_merges
     )

@@ -103,7 +103,10 @@ class BestState(TypedDict):
 
 
 class BestWeights(Callback):
-    "Ends a fit, or the last of several, on the weights that validated best; `with_start`, perhaps its first ones."
+    """Ends a fit, or the last of several, on the weights that validated best.
+
+    `with_start` lets the starting ones compete.
+    """
 
     learn: Run
     order = 62  # after the recorder and `SaveModelCallback`, and before early stopping

@@ -24,7 +24,7 @@ from .sharding import padded_for_shards, wrap_ddp
 
 # %% ../../nbs/train/05_fit_plan.ipynb #091ce4ab
 class NaNGuard:
-    "Counted on the device, so that a step never waits for the host."
+    "Counts the steps that were not finite. It does so on the device, so that a step never waits for the host."
 
     def __init__(self, device: torch.device) -> None:
         self.bad_gradients = torch.zeros((), dtype=torch.long, device=device)  # steps in a row
@@ -79,7 +79,10 @@ class Fit:
 
     @cached_property
     def replicas(self) -> nn.Module:
-        "`forward`, averaging gradients over the processes. It is made at the first step, when freezing is settled."
+        """The forward pass that averages gradients over the processes.
+
+        It is made at the first step, when freezing is settled.
+        """
         return wrap_ddp(self.forward)
 
     @property

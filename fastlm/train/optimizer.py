@@ -104,7 +104,7 @@ def gradient_norm(grads: list[Tensor]) -> Tensor:
 
 # %% ../../nbs/train/01_optimizer.ipynb #93def4b0
 def update(optimizer: Optimizer, most: float | None, weight: Tensor | None, device: torch.device) -> Tensor:
-    "Step, clipping to a norm of `most` times the root of the step's `weight`. True if the step was skipped."
+    "Step, clipping to a norm of `most` times the root of the step's `weight`. Return whether the step was skipped."
     grads = [p.grad for group in optimizer.param_lists for p in group if p.grad is not None]
     norm = gradient_norm(grads).to(device)
     bad = ~norm.isfinite()

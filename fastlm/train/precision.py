@@ -75,7 +75,7 @@ class Precision:
 # %% ../../nbs/train/03_precision.ipynb #5d9de712
 @contextmanager
 def unscaled(scaler: torch.amp.GradScaler | None, optimizer: Optimizer) -> Iterator[None]:
-    "Yield the gradients of `optimizer` without the loss scale, which is updated afterwards."
+    "Take the loss scale off the gradients of `optimizer` for a while, and update the scale afterwards."
     params = [p for group in optimizer.param_lists for p in group if p.grad is not None]
     if scaler is None or not params:
         yield

@@ -29,7 +29,7 @@ from .run import Run
 # %% ../../nbs/train/12_progress_bars.ipynb #a1d7ed77
 @cache
 def _suit_dark_themes() -> None:
-    "fastprogress paints some rows white, which hides a dark theme's text."
+    "Make the table's rows translucent. fastprogress paints some white, which hides a dark theme's text."
     rows = "table.fastprogress thead tr, table.fastprogress tbody tr:nth-of-type(even)"
     show_output(sys.modules["IPython"].display.HTML(f"<style>{rows} {{background: #8882 !important}}</style>"))
 

@@ -124,7 +124,7 @@ class StepRecorder(Recorder):
         show_epochs: bool = False,
         ax: Axes | None = None,
     ) -> Axes:
-        "fastai's plot, with a mark at each validation so that a single one shows."
+        "Plot the losses as fastai does, with a mark at each validation so that a single one shows."
         with_valid = with_valid and "valid_loss" in self.metric_names
         ax = super().plot_loss(min(skip_start, len(self.losses) // 2), with_valid, log, show_epochs, ax)
         if with_valid:

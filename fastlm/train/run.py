@@ -111,7 +111,7 @@ class Run(Learner):
 
     @property
     def active_precision(self) -> Precision:
-        "That of fastai's `MixedPrecision` if the learner has that callback, or else its own."
+        "The precision of fastai's `MixedPrecision` if the learner has that callback, or else its own."
         return Callbacks(self.cbs).precision(self.precision)
 
     @property

@@ -195,7 +195,7 @@ class Step:
         return "loss" in self.rows.measured
 
     def count(self) -> Tensor:
-        "Return the pairs or tokens that `means` are means over."
+        "Return the number of pairs or tokens that `means` are means over."
         if self.is_measured:
             return torch.tensor(len(self.rows.measured["loss"]))
         return self.objective.count(self.learn.yb[0])

@@ -42,7 +42,7 @@ train.start.Start
 # %% ../../nbs/upgrades/01_old_paths.ipynb #86e516d9
 class _Holder(type):
     def __getattr__(cls, name: str) -> object:
-        "Return an export that was made during a fit names methods too, such as the one that wrote its table."
+        "Stub the methods that a pickle from the middle of a fit names."
         if name.startswith("__"):
             raise AttributeError(name)
         return print
