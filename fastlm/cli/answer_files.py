@@ -18,7 +18,8 @@ from ..lm.answers import warn_if_cut
 from ..lm.causal_lm import CausalLM, answerer_of
 from ..models.checksums import checksum
 from ..runtime.basics import Options
-from ..runtime.messages import notice, progress
+from ..runtime.display import progress
+from ..runtime.messages import notice
 from ..text.corpus_notes import CorpusNotes
 from ..tokens.store import report_left_out
 from ..tokens.stream import StreamInfo

@@ -18,7 +18,8 @@ from ..grades.graders import GRADERS, Grader
 from ..lm.causal_lm import CausalLM, load_lm
 from ..runtime.basics import Options
 from ..runtime.messages import InputError, not_found, notice, option
-from ..text.sources import DataSource, DataSpec, open_source
+from ..text.sources import DataSource, open_source
+from ..text.spec import DataSpec
 from ..tokens.tokenizers import TokenizerLike
 
 # %% ../../nbs/cli/01_arguments.ipynb #7355f857

@@ -41,14 +41,16 @@ from ..models.lora import has_adapters
 from ..models.notes import source_of
 from ..models.parts import context_length
 from ..review.reviewing import Subject, named_base, review_of
-from ..runtime.basics import Fields, Options, keyword_fields
+from ..runtime.basics import Fields, Options
+from ..runtime.keywords import keyword_fields
 from ..runtime.messages import InputError, notice, option, say
 from ..saving.task import Task
 from ..text.conversations import Columns
 from ..text.files import FileList, file_digests, find_files, is_folder
 from ..text.labelled import LabelSpec
 from ..text.messages import Message
-from ..text.sources import DataSource, DataSpec, open_source
+from ..text.sources import DataSource, open_source
+from ..text.spec import DataSpec
 from ..text.splits import files_by_split
 from ..tokens.store import report_left_out
 from ..tokens.stream import StreamInfo

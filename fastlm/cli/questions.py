@@ -24,7 +24,8 @@ from ..text.labels import Labels
 from ..text.messages import Conversation
 from ..text.reader import RECORD_READERS, kind_of
 from ..text.records import QUESTION_KEYS, TURN_KEYS, BadRecord, Record, choose_column, fold_name
-from ..text.sources import DataSpec, first_records, open_source
+from ..text.sources import first_records, open_source
+from ..text.spec import DataSpec
 from ..tokens.prompts import Example, conversation_of
 
 # %% ../../nbs/cli/05_questions.ipynb #0c316fb8

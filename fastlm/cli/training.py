@@ -34,16 +34,19 @@ from ..models.new_models import gpt2_config
 from ..objectives.distill import Distill
 from ..objectives.grpo import GRPO
 from ..review.curves import Curves
-from ..runtime.basics import Options, is_main_process, keyword_fields
+from ..runtime.basics import Options, is_main_process
 from ..runtime.distributed import has_shards
+from ..runtime.keywords import keyword_fields
 from ..runtime.messages import InputError, notice, say
 from ..runtime.model_folder import HISTORY, check_destination, holds_model
 from ..runtime.writing import atomic_write, check_writable, unused_name
 from ..saving.checkpoints import checkpoint_files
 from ..saving.pretrained import check_adapter, is_adapter_folder, saved_size
+from ..text.converting import read_conversations
 from ..text.corpus_notes import CorpusNotes
 from ..text.decoding import ReadOptions
-from ..text.sources import DataSource, DataSpec, read_conversations
+from ..text.sources import DataSource
+from ..text.spec import DataSpec
 from ..tokens.tokenizers import TokenizerLike
 from ..tokens.training import train_tokenizer
 from ..train.best_weights import BestWeights

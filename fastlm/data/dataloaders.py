@@ -20,8 +20,8 @@ from fasttransform import Transform
 from typing_extensions import Self
 
 from .loader import Batching, ChatLoader, TokenLoader, make_loader
-from ..runtime.basics import accepts, from_keywords, keyword_fields
 from ..runtime.devices import best_device
+from ..runtime.keywords import accepts, from_keywords, keyword_fields
 from ..runtime.messages import InputError, first_few, in_shell, notice, printable
 from ..text.conversations import Columns, column_list
 from ..text.corpus_notes import CorpusNotes
@@ -30,7 +30,8 @@ from ..text.files import FileList, file_digests, is_folder
 from ..text.labelled import LABEL_KEYWORDS
 from ..text.labels import Labels
 from ..text.records import choose_column, frame_records
-from ..text.sources import DataSource, DataSpec, TextSpec, open_source
+from ..text.sources import DataSource, open_source
+from ..text.spec import DataSpec, TextSpec
 from ..text.splits import Splits, TextSource, files_by_split, split_folder
 from ..tokens.chat_store import LabelStore, labels_by_row, make_store
 from ..tokens.splitting import split_by_label, split_stream

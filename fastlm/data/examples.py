@@ -13,9 +13,10 @@ import numpy as np
 
 from .layouts import Layout, Selection
 from ..runtime.messages import first_few, notice
+from ..text.converting import read_conversations
 from ..text.corpus_notes import Fact
 from ..text.files import FileList
-from ..text.sources import DataSource, read_conversations
+from ..text.sources import DataSource
 from ..text.splits import files_by_split
 from ..tokens.chat_store import examples_of
 from ..tokens.prompts import Example

@@ -41,12 +41,15 @@ from fastlm.data.layouts import (
 )
 from .report import Report, describe, describe_chats, make_report, overlap_of
 from .views import Highlighted, guesses_of, shortened, stretches_of
-from ..runtime.basics import Options, check_keywords, from_keywords, keyword_fields
+from ..runtime.basics import Options
 from ..runtime.devices import Device, best_device, capabilities, to_device
-from ..runtime.messages import InputError, Table, check_counts, notice, option, show_output
+from ..runtime.display import Table, show_output
+from ..runtime.keywords import check_keywords, from_keywords, keyword_fields
+from ..runtime.messages import InputError, check_counts, notice, option
 from ..text.files import FileList
 from ..text.labels import Labels
-from ..text.sources import Content, DataSource, DataSpec, TextSpec
+from ..text.sources import Content, DataSource
+from ..text.spec import DataSpec, TextSpec
 from ..tokens.chat_store import ChatStore, LabelStore, make_store, with_shared_setting
 from ..tokens.long_texts import Frame, prompt_room
 from ..tokens.prompts import conversation_of

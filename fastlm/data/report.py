@@ -15,7 +15,8 @@ import numpy as np
 from .layouts import IGNORE, Conversations, Layout, Pairs
 from .views import shortened
 from ..runtime.basics import Fields
-from ..runtime.messages import Printable, Table, as_html, first_few, printable, progress, warn
+from ..runtime.display import Table, as_html, progress
+from ..runtime.messages import Printable, first_few, printable, warn
 from ..text.corpus_notes import Fact
 from ..tokens.chat_store import examples_of
 from ..tokens.splitting import group_keys, is_among

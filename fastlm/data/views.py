@@ -14,7 +14,8 @@ from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
 from .layouts import IGNORE, row_length
-from ..runtime.messages import Table, as_html, html_table, printable
+from ..runtime.display import Table, as_html, html_table
+from ..runtime.messages import printable
 from ..tokens.tokenizers import Tokenizer, backend_of, decode
 
 # %% ../../nbs/data/02_views.ipynb #1c9af299

@@ -22,7 +22,8 @@ from .constraints import Branch, Choices, JsonConstraint, JsonGrammar, Schema, S
 from .decoder import Decoder
 from .generation import Completion, Decoding
 from ..runtime.basics import Options
-from ..runtime.messages import InputError, check_counts, notice, option, progress, warn
+from ..runtime.display import progress
+from ..runtime.messages import InputError, check_counts, notice, option, warn
 from ..text.labels import Labels
 from ..text.messages import Conversation
 from ..text.records import BadRecord

@@ -33,9 +33,10 @@ from ..models.notes import notes_of, source_of
 from ..models.parts import Model, unwrap_peft
 from ..models.placing import Placement, forbid_repacking
 from ..models.vocabulary import add_stop_id, fit_vocabulary
-from ..runtime.basics import Options, accepts, keyword_fields
+from ..runtime.basics import Options
 from ..runtime.devices import Device, best_device
 from ..runtime.distributed import has_shards, run_on_main
+from ..runtime.keywords import accepts, keyword_fields
 from ..runtime.messages import InputError, check_counts, first_few, notice, option
 from ..runtime.model_folder import finish_save
 from ..saving.card import hub_name
@@ -51,7 +52,8 @@ from ..text.labelled import LabelSpec, text_in
 from ..text.labels import Labels
 from ..text.messages import Message, message_of
 from ..text.records import frame_records
-from ..text.sources import Content, DataSpec, open_source
+from ..text.sources import Content, open_source
+from ..text.spec import DataSpec
 from ..text.splits import TextSource
 from ..tokens.prompts import Example
 from ..tokens.templates import template_of

@@ -24,7 +24,8 @@ from .scoring import Scorer
 from ..models.parts import Model, context_length
 from ..runtime.basics import Fields
 from ..runtime.devices import capabilities
-from ..runtime.messages import InputError, check_counts, notice, progress
+from ..runtime.display import progress
+from ..runtime.messages import InputError, check_counts, notice
 from ..text.files import FileList
 from ..text.reader import MARKER
 from ..text.sources import DataSource

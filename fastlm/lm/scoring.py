@@ -24,7 +24,8 @@ from ..kernels.switching import faster_kernels
 from .network import Forward, Network
 from ..models.modes import eval_mode
 from ..runtime.devices import BatchLimit, capabilities
-from ..runtime.messages import option, progress
+from ..runtime.display import progress
+from ..runtime.messages import option
 
 # %% ../../nbs/lm/02_scoring.ipynb #199d4304
 class Scorer:

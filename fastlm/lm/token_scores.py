@@ -22,7 +22,8 @@ from ..data.views import token_texts
 from .evaluation import strided, window_length
 from .network import Network
 from .scoring import Row, Scorer, score_rows
-from ..runtime.messages import Printable, as_html, printable
+from ..runtime.display import as_html
+from ..runtime.messages import Printable, printable
 from ..text.reader import clean
 from ..tokens.tokenizers import Tokenizer, backend_of, decode, encode, opening_ids, start_id
 

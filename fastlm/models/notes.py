@@ -14,7 +14,8 @@ from torch import nn
 
 from .checksums import Sample, weight_sample
 from .parts import Model, unwrap_peft
-from ..runtime.basics import Options, from_keywords
+from ..runtime.basics import Options
+from ..runtime.keywords import from_keywords
 from ..tokens.tokenizers import Tokenizer
 
 # %% ../../nbs/models/05_notes.ipynb #d5e85e13

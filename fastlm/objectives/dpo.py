@@ -21,8 +21,9 @@ from ..lm.scoring import Scorer
 from .objective import MicroBatch, Objective, Stage
 from ..runtime.basics import Options
 from ..runtime.devices import to_device
+from ..runtime.display import progress
 from ..runtime.distributed import all_gather, rank, world_size
-from ..runtime.messages import InputError, option, progress
+from ..runtime.messages import InputError, option
 
 # %% ../../nbs/objectives/03_dpo.ipynb #c2c7d549
 def _keys(x: Tensor, y: Tensor) -> list[int | None]:

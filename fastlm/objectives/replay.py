@@ -23,7 +23,8 @@ from .objective import MicroBatch, Rows, Stage
 from ..runtime.devices import to_device
 from ..runtime.distributed import rank, world_size
 from ..runtime.messages import InputError, option
-from ..text.sources import DataSpec, open_source
+from ..text.sources import open_source
+from ..text.spec import DataSpec
 from ..text.splits import TextSource
 
 # %% ../../nbs/objectives/05_replay.ipynb #a821465a

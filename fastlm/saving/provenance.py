@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import TypeAlias
 
-from ..runtime.basics import Options, from_keywords
+from ..runtime.basics import Options
+from ..runtime.keywords import from_keywords
 from .task import Task
 
 # %% ../../nbs/saving/03_provenance.ipynb #9af4c36c

@@ -17,12 +17,14 @@ import numpy as np
 
 from ..data.loader import TokenLoader
 from ..grades.graders import GRADERS, Grader, are_json, exact_match, name_of, suited_grader
-from ..runtime.basics import Options, from_keywords
+from ..runtime.basics import Options
+from ..runtime.keywords import from_keywords
 from ..runtime.messages import first_few, notice, option
 from ..text.files import FileList, file_digests
 from ..text.labels import Labels
 from ..text.messages import Conversation, split_thought
-from ..text.sources import DataSource, DataSpec
+from ..text.sources import DataSource
+from ..text.spec import DataSpec
 from ..tokens.packs import KEYS
 from ..tokens.prompts import Example
 from ..tokens.splitting import group_keys, is_among

@@ -18,7 +18,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO, Any, TypeAlias
 
-from ..runtime.basics import NOT_A_KEYWORD
+from ..runtime.keywords import NOT_A_KEYWORD
 from ..runtime.messages import InputError, option, printable
 from .corpus_notes import CorpusNotes, Fact
 from .files import file_kind

@@ -17,16 +17,18 @@ from pathlib import Path
 
 import numpy as np
 
-from ..runtime.basics import from_keywords
+from ..runtime.keywords import from_keywords
 from ..runtime.messages import InputError, option
 from ..runtime.writing import cache_errors
 from ..text.conversations import Columns, column_list
+from ..text.converting import convert_records, read_conversations
 from ..text.corpus_notes import CorpusNotes, Fact, Note
 from ..text.labels import LIST_DELIMITER, Labels, check_spellings
 from ..text.messages import END_THINK, THINK, Conversation, keys_of
 from ..text.reader import records_in
 from ..text.records import BadRecord, Record
-from ..text.sources import DataSpec, convert_records, read_conversations, records_of
+from ..text.sources import records_of
+from ..text.spec import DataSpec
 from ..text.splits import TextSource
 from .cache import CacheIndex
 from .chat_rows import TextRow, clipped, ends_of, rows_of

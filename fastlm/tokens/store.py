@@ -22,14 +22,15 @@ from typing import TypeAlias
 import numpy as np
 from tqdm import tqdm
 
-from ..runtime.basics import from_keywords
-from ..runtime.messages import InputError, first_few, notice, option, progress, warn
+from ..runtime.display import progress
+from ..runtime.keywords import from_keywords
+from ..runtime.messages import InputError, first_few, notice, option, warn
 from ..runtime.writing import cache_errors, cache_root, locked
 from ..text.corpus_notes import CorpusNotes, Fact
 from ..text.decoding import ReadOptions
 from ..text.files import PLAIN_KINDS, FileList, file_kind
 from ..text.reader import file_pieces, items_of, text_pieces
-from ..text.sources import DataSpec
+from ..text.spec import DataSpec
 from ..text.splits import TextSource
 from .cache import CacheIndex
 from .encoder import Encoder, Part

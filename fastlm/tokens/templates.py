@@ -26,7 +26,7 @@ from ..runtime.basics import Options
 from ..runtime.messages import InputError, first_few, notice, option
 from ..text.messages import END_THINK, THINK, THOUGHT_KEYS, Conversation, Message
 from ..text.records import BadRecord
-from ..text.sources import TemplateLike
+from ..text.spec import TemplateLike
 from .tokenizers import Tokenizer, added_bos, open_tokenizer
 
 # %% ../../nbs/tokens/06_templates.ipynb #f07ba367

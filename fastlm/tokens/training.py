@@ -17,13 +17,15 @@ from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, normalizers, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from ..runtime.basics import accepts
-from ..runtime.messages import InputError, check_counts, option, progress
+from ..runtime.display import progress
+from ..runtime.keywords import accepts
+from ..runtime.messages import InputError, check_counts, option
 from ..text.corpus_notes import CorpusNotes, Fact
 from ..text.decoding import ReadOptions
 from ..text.files import FileList
 from ..text.reader import MARKER, file_pieces, items_of, text_pieces
-from ..text.sources import DataSpec, open_source
+from ..text.sources import open_source
+from ..text.spec import DataSpec
 from ..text.splits import TextSource, files_by_split
 from .store import report_left_out
 from .stream import StreamInfo

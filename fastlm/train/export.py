@@ -27,12 +27,13 @@ from ..lm.starting_model import StartingModel
 from ..models.parts import input_device
 from ..objectives.objective import Objective
 from ..objectives.replay import Replay
-from ..runtime.basics import Options, from_keywords, is_internal
+from ..runtime.basics import Options, is_internal
 from ..runtime.distributed import has_shards, rank
+from ..runtime.keywords import from_keywords
 from ..runtime.messages import InputError
 from ..runtime.writing import atomic_write
 from ..saving.task import Task
-from ..text.sources import DataSpec
+from ..text.spec import DataSpec
 from ..tokens.chat_store import make_store
 from ..tokens.stream import Stream, StreamInfo
 from .metrics import TokenMetric

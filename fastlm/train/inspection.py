@@ -23,8 +23,9 @@ from ..lm.scoring import Scorer
 from ..lm.token_scores import Scores, score_row
 from ..objectives.grpo import GRPO
 from ..runtime.devices import fork_rng
+from ..runtime.display import Table, progress, show_output
 from ..runtime.distributed import has_shards
-from ..runtime.messages import InputError, Table, progress, show_output
+from ..runtime.messages import InputError
 from .events import Callbacks
 from .parts import needs_logits
 from .run import Run

@@ -24,7 +24,8 @@ from ..data.layouts import IGNORE
 from ..data.loader import TokenLoader
 from ..data.report import overlap_of
 from ..grades.graders import Grader, check_grader, name_of
-from ..grades.grades import mean_interval, with_interval
+from ..grades.grades import with_interval
+from ..grades.intervals import mean_interval
 from ..lm.causal_lm import CausalLM, answerer_of, graded
 from ..lm.evaluation import perplexity_of
 from ..objectives.grpo import GRPO

@@ -19,9 +19,10 @@ from fastai.callback.tracker import SaveModelCallback
 from fastcore.imports import noop
 from fastprogress.fastprogress import NBMasterBar, NBProgressBar
 
-from ..review.verdict import is_clearly_above
+from ..review.checks import is_clearly_above
 from ..runtime.basics import in_notebook, is_main_process
-from ..runtime.messages import notice, progress, say, show_output
+from ..runtime.display import progress, show_output
+from ..runtime.messages import notice, say
 from .metrics import Graded, validation_line
 from .recorder import recorder_of
 from .run import Run

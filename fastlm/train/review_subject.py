@@ -19,7 +19,8 @@ from ..review.curves import Curves
 from ..review.reviewing import Base, Subject, named_base
 from ..runtime.messages import InputError, option
 from ..saving.task import Task
-from ..text.sources import DataSpec, open_source
+from ..text.sources import open_source
+from ..text.spec import DataSpec
 from ..text.splits import TextSource
 from .metrics import grader_of
 from .recorder import recorder_of

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from fastlm import CausalLMDataLoaders, cache_size, clear_cache, train_tokenizer
 from fastlm.runtime.messages import FastlmWarning
-from fastlm.text.sources import DataSpec
+from fastlm.text.spec import DataSpec
 from fastlm.tokens import store
 from fastlm.tokens.encoder import Encoder
 from fastlm.tokens.packs import PackWriter
