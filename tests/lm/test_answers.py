@@ -394,9 +394,8 @@ def test_the_commands_read_a_file_as_training_did(tuned, capsys):
     history = pd.read_csv("out/history.csv")
     capsys.readouterr()
     assert main(f"review out data.csv --base {tuned} --json".split()) == 0
-    assert json.loads(capsys.readouterr().out)["after"]["loss"] == pytest.approx(
-        history.valid_loss[history.token_f1.idxmax()], abs=1e-4
-    )
+    best_graded = history[history.token_f1 == history.token_f1.max()]
+    assert json.loads(capsys.readouterr().out)["after"]["loss"] == pytest.approx(best_graded.valid_loss.min(), abs=1e-4)
     assert main(f"review out data.csv --base {tuned} --seed 2".split()) == 1
     assert main("grade out data.csv --json --max-new-tokens 5".split()) == 0
     printed = capsys.readouterr()

@@ -249,7 +249,8 @@ def test_a_labeller_from_a_shell_answers_grades_and_is_reviewed_with_no_flags(ba
 def test_a_labeller_of_a_table_with_no_header_answers_new_texts_in_any_column(base, capsys):
     _as_csv(pd.DataFrame(rows_for(SOUNDS)), header=False)
     assert main(f"train data.csv --kind labels --model {base} --out model --steps 200 --lr 1e-2".split()) == 0
-    for content in ("cat sat\ndog ran\n", "7,cat sat\n8,dog ran\n", "id,text\n7,cat sat\n8,dog ran\n"):
+    cat, dog = (row["text"].strip() for row in rows_for(SOUNDS)[:2])
+    for content in (f"{cat}\n{dog}\n", f"7,{cat}\n8,{dog}\n", f"id,text\n7,{cat}\n8,{dog}\n"):
         Path("new.csv").write_text(content)
         assert main("answer model new.csv --out done.csv --overwrite".split()) == 0
         assert Path("done.csv").read_text().splitlines()[-2:] == [

@@ -298,22 +298,21 @@ class Sums(Callback):
         self.factor = factor
 
     def before_fit(self):
-        self.total = self.head = self.learn.lm.model.lm_head.weight.detach()
+        self.total = self.weight = self.learn.lm.model.lm_head.weight.detach()
         self.marks = {}
 
     def after_batch(self):
         if self.training:
-            self.total = self.total + self.factor * self.head
+            self.total = self.total + self.factor * self.weight
             self.marks[self.epoch, self.train_iter] = "seen"
 
     def state_dict(self):
-        return {"total": self.total, "head": self.head, "marks": self.marks}
+        return {"total": self.total, "weight": self.weight, "marks": self.marks}
 
     def load_state_dict(self, state):
         self.total, self.marks = state["total"], state["marks"]
 
 
-@pytest.mark.filterwarnings("ignore:You are shadowing")
 def test_a_users_callbacks_resume_with_their_states(tok):
     straight, resumed = [Sums(1), Sums(2)], [Sums(1), Sums(2)]
     script(tok, "steps", *straight, folder="straight")
