@@ -25,7 +25,7 @@ from ..lm.scoring import Row
 from ..runtime.basics import Options, is_internal
 from ..runtime.devices import random_state, set_random_state
 from ..runtime.distributed import all_gather, all_reduce_sum, rank, split_like
-from ..saving.checkpoints import describe_model
+from ..saving.checkpoints import ModelDescription, describe_model
 from ..saving.provenance import Provenance
 from ..saving.states import STATE_FORMAT, check_storable, to_builtins
 from ..tokens.packs import REVISION
@@ -192,7 +192,7 @@ class RunState(TypedDict):
     identity: Identity
     fits: list[FitRecord]
     weights: dict[str, Tensor]
-    model: Options  # its config and tokenizer, for `load_lm`
+    model: ModelDescription
     facts: Options  # its provenance
     optimizer: Options
     scaler: Options | None
