@@ -27,6 +27,7 @@ from fastlm import (
     load_lm,
     train_tokenizer,
 )
+from fastlm.saving.provenance import CardFacts, Training
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -415,3 +416,23 @@ def test_a_stop_string_may_be_made_of_any_tokens(stop, wanted):
     force = [lambda so_far, scores: scores + 99 * (torch.arange(len(tok)) == ids[so_far.shape[1]])]
     assert lm.generate("a", 20, 0, stop=stop, logits_processor=force) == wanted
     assert "".join(lm.stream("a", 20, 0, stop=stop, logits_processor=force)) == wanted
+
+
+def test_a_model_names_its_parent_once_it_has_trained(dls):
+    learner(dls).save_pretrained("first")
+    second = causal_lm_learner(dls, "first")
+    assert load_lm(second.save_pretrained("copy")).origin.parent is None
+    second.fit_steps(2)
+    third = causal_lm_learner(dls, second.save_pretrained("second"))
+    third.fit_steps(3)
+    opened = load_lm(load_lm(third.save_pretrained("third")).save_pretrained("third again"))
+    assert (opened.origin.parent, opened.origin.from_scratch, opened.training.n_steps) == ("second", True, 5)
+    assert load_lm(third.save_gguf("third.gguf")).origin.parent == ""  # a folder's name is not shipped
+
+
+def test_the_cards_facts_steer_nothing(dls):
+    learn = learner(dls)
+    learn.fit_steps(2)
+    learn.lm.card_facts = CardFacts(settings={"steps": 900, "replay": True}, validation={"loss": 0.0})
+    opened = load_lm(learn.save_pretrained("model"))
+    assert opened.training == Training(2, False, learn.recorder.rows[-1]["valid_loss"])

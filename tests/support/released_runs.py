@@ -13,6 +13,7 @@ import fastai
 import torch
 import transformers
 from fastai.callback.core import Callback
+from fastai.callback.tracker import EarlyStoppingCallback
 
 import fastlm
 from fastlm import CausalLMDataLoaders, CheckpointCallback, causal_lm_learner
@@ -65,6 +66,8 @@ def learner(name):
 def fit(name, learn, *cbs):
     if name == "fine_tune":
         learn.fine_tune(1, cbs=list(cbs))
+    elif name == "by_itself":
+        learn.fine_tune(base_lr=1e-2, valid_every=2, cbs=[*cbs, EarlyStoppingCallback(min_delta=9, patience=3)])
     else:
         learn.fit_steps(6, None if name in ("default_rate", "lora") else 1e-2, cbs=list(cbs))
 
@@ -84,7 +87,7 @@ def write_fixtures(folder, names):
         learn = learner(name)
         fit(name, learn)
         expected[name] = {"loss": learn.validate()[0], "greedy": learn.generate("the", 12, 0)}
-        if name not in ("default_rate", "typed_rate", "fine_tune", "lora"):
+        if name not in ("default_rate", "typed_rate", "fine_tune", "by_itself", "lora"):
             learn.export(folder / name / "export.pkl")
         if name.startswith("split"):
             learn.save_pretrained(folder / name / "model")

@@ -7,6 +7,7 @@ import shutil
 import sys
 import zipfile
 from pathlib import Path
+from unittest.mock import patch
 
 import fastai.text.all
 import pytest
@@ -275,6 +276,7 @@ def test_a_released_run_ends_as_it_would_have(folder, name, capsys):
         released_runs.fit(name, released_runs.learner(name), CheckpointCallback("run", 1), Fail(1))
     said = capsys.readouterr().err
     assert "at step 3 of" in said
+    assert folder != "format-4-runs" or "afresh" not in said  # from then on, callbacks had their states
     if folder < "format-3-runs" and name not in ("typed_rate", "lora"):  # whose rates are those of today
         assert "An earlier fastlm began this run, so it goes on with its rate of" in said
     learn = released_runs.learner(name)
@@ -387,6 +389,16 @@ def test_a_released_model_keeps_the_split_that_it_was_trained_with(name, capsys)
     assert learn.validate()[0] == pytest.approx(expected["loss"], abs=1e-5)
     assert tokens(dls.valid) != todays
     assert capsys.readouterr().err.count("these loaders now have that split") == 1
+
+
+def test_an_earlier_split_is_looked_for_when_loaders_are_given_and_not_at_each_fit(dls):
+    with patch("fastlm.train.learner.keep_earlier_split") as looked:
+        learn = learner(dls)
+        learn.fit_steps(1)
+        learn.validate()
+        assert looked.call_count == 1
+        learn.dls = dls
+        assert looked.call_count == 2
 
 
 @pytest.fixture(params=["labeller-4", "labeller-5", "labeller-6"])
