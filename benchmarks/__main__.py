@@ -18,15 +18,13 @@ from benchmarks import (
     rewards,
     scaling,
     speed,
+    suite,
 )
 
 ALL = [
-    fine_tuning.small_text,
-    fine_tuning.large_text,
+    suite.suite,
     fine_tuning.minutes,
     labelling.labels,
-    fine_tuning.json_answers,
-    fine_tuning.open_answers,
     speed.training,
     speed.large_batches,
     speed.memory,
