@@ -176,7 +176,7 @@ def _callbacks(args: Namespace, checkpoints: Path | None, monitor: str) -> list[
 
 
 def _fit(learn: CausalLMLearner, args: Namespace, cbs: list[Callback]) -> None:
-    "Train for the length that was named, or else let `fine_tune` find it. Either ends on the best weights."
+    "Train for the length that was named, or else let `fine_tune` find it."
     if args.steps is None and args.epochs is None:
         return learn.fine_tune(minutes=args.minutes, valid_every=args.valid_every, cbs=cbs)
     validates_once = not args.valid_every and (args.steps or args.epochs == 1)

@@ -25,7 +25,7 @@ from .run import Run, is_finding_lr
 # %% ../../nbs/train/11_card_record.ipynb #e9ee1b71
 def note_training(learn: Run) -> None:
     "Note that the weights are about to change, and that the model's task is now this data."
-    lm, train, start = learn.lm, learn.dls.train, learn.active_fit.start
+    lm, train, start = learn.lm, learn.dls.train, learn.lasting.start
     lm.origin = lm.origin.trained_from(start.checkpoint_name if start else "")
     lm.task = lm.task.after_fit_on(train, grader_of(learn))
     source_of(lm.model).trained_since |= not has_adapters(lm.model)

@@ -53,6 +53,17 @@ from fastlm.upgrades.checkpoints import (
 )
 
 # %% ../../nbs/train/29_checkpoint.ipynb #1e1579d7
+def _take_over_best_file(learn: Run, old: Options, saved: Options, folder: Path) -> None:
+    "Give the state `old` the best weights that the command of an earlier release kept in a file in `folder`."
+    cbs = Callbacks(learn.cbs)
+    if old["callbacks"] or not cbs.of(BestWeights) or cbs.of(SaveModelCallback):
+        return
+    names = {p: name for name, p in learn.model.named_parameters()}
+    weight_names = [names[p] for p in trainable_params(learn.lm.model)]
+    if best := best_weights_state(folder / "best.pth", saved, learn.recorder.metric_names[1:], weight_names):
+        old["callbacks"] = {"best_weights": best}
+
+
 def _upgrade(learn: Run, state: RunState, n_fit: int, folder: Path) -> None:
     "Put the `state` of an earlier format, and the record of its fit number `n_fit`, in today's terms."
     old = cast(Options, state)
@@ -61,12 +72,7 @@ def _upgrade(learn: Run, state: RunState, n_fit: int, folder: Path) -> None:
     now, as_released = fit_identity(learn), fit_identity(learn, released_checksum)
     saved["schedule"], more = completed(with_todays_code(saved["schedule"], as_released, now), now)
     old.update({"objective": {}, "replay": None, "callbacks": {}} | old)
-    cbs = Callbacks(learn.cbs)
-    if cbs.of(BestWeights) and not cbs.of(SaveModelCallback) and not old["callbacks"]:
-        names = {p: name for name, p in learn.model.named_parameters()}
-        weight_names = [names[p] for p in trainable_params(learn.lm.model)]
-        if best := best_weights_state(folder / "best.pth", saved, learn.recorder.metric_names[1:], weight_names):
-            old["callbacks"] = {"best_weights": best}
+    _take_over_best_file(learn, old, saved, folder)
     if unrecorded + more:
         notice(f"An earlier fastlm saved this run, and did not record its {', '.join(map(spoken, unrecorded + more))}.")
 

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 
 from ..data.layouts import IGNORE
 from ..lm.network import Forward
-from ..lm.starting_model import StartingModel
 from ..objectives.dpo import Reference
 from ..objectives.objective import Objective, Rows
 from ..objectives.replay import Replay
@@ -60,7 +59,6 @@ class Fit:
     limit: BatchLimit  # the rows of a micro-batch that fit in memory
     reference: Reference
     replay: Replay | None = None
-    start: StartingModel | None = None
     scaler: torch.amp.GradScaler | None = None
     grad_clip: float | None = None
     by_steps: bool = False  # whether the table counts steps and not epochs

@@ -76,7 +76,7 @@ def run_fit(learn: Run, fit: Fit) -> None:
     learn.model.zero_grad()
     try:
         prepare_objectives(learn, learn.dls.loaders[:2])  # while the weights are not yet a checkpoint's
-        _run_epochs(learn, fit, train)
+        _fit_with_events(learn, fit, train)
     except BaseException as error:
         Callbacks(learn.cbs).abort(error)
         learn.logger = logger
@@ -88,7 +88,7 @@ def run_fit(learn: Run, fit: Fit) -> None:
         vars(learn).update(NO_BATCH, current_fit=None, dl=None)
 
 
-def _run_epochs(learn: Run, fit: Fit, train: TokenLoader) -> None:
+def _fit_with_events(learn: Run, fit: Fit, train: TokenLoader) -> None:
     def run_epochs() -> None:
         fill_reference(learn)
         for epoch in takewhile(lambda epoch: epoch < fit.n_epoch, count(fit.first_epoch)):

@@ -53,7 +53,6 @@ def plan_fit(learn: Run, n_epoch: int, start_epoch: int = 0) -> Fit:
         limit=learn.lasting.train_limit,
         reference=learn.lasting.reference,
         replay=learn.lasting.replay,
-        start=learn.lasting.start,
         scaler=learn.scaler,
         grad_clip=None if cbs.of(GradientClip) else learn.grad_clip,
         by_steps=bool(asked.total or asked.every),

@@ -22,6 +22,7 @@ from torch import Tensor
 from typing_extensions import TypedDict
 
 from ..lm.scoring import Row
+from ..objectives.identity import is_input
 from ..runtime.basics import Options, is_internal
 from ..runtime.devices import random_state, set_random_state
 from ..runtime.distributed import all_gather, all_reduce_sum, rank, split_like
@@ -168,7 +169,7 @@ class FitRecord(TypedDict):
 def fit_record(learn: Run, schedule: Identity, rows: list[list[object]], epoch: int, finished: bool) -> FitRecord:
     "Return where the current fit stands. `rows` are those of its table."
     fit, train, inputs = learn.active_fit, learn.dls.train, code_inputs(learn)
-    first_inputs = {key: value for key, value in schedule.items() if key.startswith(("objective.", "loss_func."))}
+    first_inputs = {key: value for key, value in schedule.items() if is_input(key)}
     record: FitRecord = {
         "schedule": schedule,
         "changing": [key for key in first_inputs | inputs if first_inputs.get(key) != inputs.get(key)],

@@ -25,7 +25,7 @@ from ..lm.causal_lm import CausalLM
 from ..models.checksums import same_weights
 from ..models.lora import adapter_factor, has_adapters
 from ..models.notes import source_of
-from ..objectives.identity import description_of
+from ..objectives.identity import description_of, is_input
 from ..runtime.basics import Options
 from ..runtime.messages import notice
 from ..tokens.packs import REVISION
@@ -53,10 +53,6 @@ def with_todays_keys(described: Mapping[str, object]) -> dict[str, object]:
 # %% ../../nbs/upgrades/03_checkpoints.ipynb #6094d291
 def completed(saved: dict[str, object], now: dict[str, object]) -> tuple[dict[str, object], list[str]]:
     "Return the `saved` description with what it lacks taken from `now`, and the keys that were so taken."
-
-    def is_input(key: str) -> bool:
-        return key.startswith(("objective.", "loss_func."))
-
     comparable = {key: value for key, value in saved.items() if key in now or not is_input(key)}
     unrecorded = [key for key, value in now.items() if key not in saved and value is not None and not is_input(key)]
     return now | comparable, unrecorded
