@@ -50,12 +50,14 @@ __all__ = list(_HOMES)
 _EXPORTED = _HOMES | {
     "GRUBody": "models.gru",
     "GRUForCausalLM": "models.gru",
-    "Gelu": "kernels.switching",
+    "Gelu": "kernels.layers",
     "ModelNotes": "models.notes",
     "Provenance": "saving.provenance",
     "Sampler": "kernels.loss",
     "Source": "models.notes",
-    "dropout": "kernels.attention",
+    "cpu_linear": "kernels.layers",
+    "dropout": "kernels.dropout",
+    "rms_norm": "kernels.layers",
 }
 
 if _TYPE_CHECKING:

@@ -79,6 +79,11 @@ class Layout(ABC):
     def lengths(self, rows: np.ndarray) -> np.ndarray:
         "Return the number of inputs in each of `rows`."
 
+    @property
+    def mean_length(self) -> float:
+        "The inputs in an average row, going by up to 1,000 rows."
+        return float(self.lengths(np.arange(0, len(self), 1 + len(self) // 1000)).mean()) if len(self) else 0.0
+
     def counted(self, n: int, adjective: str = "") -> str:
         "Return `n` with the name of these rows, as in '1 window' or '2 held-out windows'."
         unit = self.unit.removesuffix("s") if n == 1 else self.unit

@@ -28,7 +28,6 @@ from transformers import (
 )
 
 from ..kernels.malloc import reusing_freed_memory
-from ..kernels.onednn import onednn_matmuls
 from ..kernels.switching import faster_kernels
 from .generation import Completion, Decoding, Generator, QuickTopP, constrained
 from ..models.modes import eval_mode, quiet_transformers
@@ -213,7 +212,6 @@ class Decoder(Generator):
                 with (
                     reusing_freed_memory(input_device(self.model)),
                     faster_kernels(self.model),
-                    onednn_matmuls(self.model),
                 ):
                     waiting = self._decode_with_kv_cache(waiting, advance)
             self._in_batches(waiting, lambda batch, _: self.finish(batch), advance)

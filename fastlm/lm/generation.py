@@ -29,7 +29,7 @@ from transformers import (
 )
 from transformers.modeling_outputs import CausalLMOutput
 
-from ..kernels.onednn import onednn_matmuls
+from ..kernels.switching import faster_layers
 from ..models.modes import eval_mode, own_autocast
 from ..models.parts import Model, context_length, input_device, n_rows, unwrap_peft
 from ..models.vocabulary import stop_ids
@@ -324,7 +324,7 @@ class Generator:
             options["min_new_tokens"] = min(least, count)
         config = GenerationConfig() if self.settings.raw else self.model.generation_config
         with (
-            onednn_matmuls(self.model),
+            faster_layers(self.model),
             temporary_attrs(unwrap_peft(self.model), generation_config=config),
             # A stream may be left half read, and its hook would then stay on the model.
             nullcontext() if self.on_token else unwrap_peft(self.model).register_forward_hook(keep_logprobs),

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from ..data.layouts import IGNORE, row_length
-from ..kernels.attention import can_unpad, no_padding, pack, unpadded_hidden
+from ..kernels.attention import can_unpad, no_padding, unpadded_hidden
 from ..kernels.loss import Head, LogitGrads, Sampler, TokenScores, gpu_logit_grads, logit_scores, scored_places
+from ..kernels.packing import pack
 from ..kernels.switching import faster_kernels
 from ..models.modes import eval_mode, quiet_transformers
 from ..models.parts import Model, input_device, n_rows, unwrap_peft

@@ -19,7 +19,6 @@ from torch.nn.utils.rnn import pad_sequence
 from ..data.layouts import IGNORE, Batch, Layout
 from ..kernels.loss import TokenScores
 from ..kernels.malloc import reusing_freed_memory
-from ..kernels.onednn import onednn_matmuls
 from ..kernels.switching import faster_kernels
 from .network import Forward, Network
 from ..models.modes import eval_mode
@@ -40,7 +39,6 @@ class Scorer:
             stack.enter_context(eval_mode(self.network))
             stack.enter_context(reusing_freed_memory(self.network.device))
             stack.enter_context(faster_kernels(self.network.hf))
-            stack.enter_context(onednn_matmuls(self.network.hf))
             self._stack = stack.pop_all()
         return self
 

@@ -185,14 +185,11 @@ class BatchLimit:
 
     rows: int = sys.maxsize
 
-    def run(self, work: Callable[[int], object], n_rows: int, last_resort: Callable[[], bool] = bool) -> int:
-        """Call `work` with up to `n_rows`, halving after each OOM. Return how many fitted, or 0 if not even one does.
-
-        At one row, `last_resort` may free memory in another way, and returns whether it did.
-        """
+    def run(self, work: Callable[[int], object], n_rows: int) -> int:
+        "Call `work` with up to `n_rows`, halving after each OOM. Return how many fitted, or 0 if not even one does."
         n = min(n_rows, self.rows)
         while not fits_in_memory(partial(work, n)):
-            if n == 1 and not last_resort():
+            if n == 1:
                 return 0
-            n = self.rows = max(n // 2, 1)
+            n = self.rows = n // 2
         return n

@@ -102,8 +102,9 @@ def _fit_with_events(learn: Run, fit: Fit, train: TokenLoader) -> None:
             validate_on(learn, learn.dls.valid)
 
     learn.n_epoch, learn.epoch = fit.n_epoch, 0
+    n_tokens = min(round(fit.rows * train.dataset.mean_length), fit.bs * fit.seq_len)  # of a usual micro-batch
     with (
-        reusing_freed_memory(train.device, train.bs * train.seq_len),
+        reusing_freed_memory(train.device, n_tokens),
         faster_kernels(learn.lm.model, fit.forward.compiled),
     ):
         with_events(learn, "fit", run_epochs, CancelFitException)
@@ -124,7 +125,8 @@ def _run_steps(learn: Run, fit: Fit, train: TokenLoader) -> None:
         learn.pct_train = step / fit.total
         learn.train_iter = fit.done = step
         if not fits_in_memory(partial(learn.one_batch, step - steps.start, batch)):
-            raise out_of_memory(train.bs, min(train.bs, fit.limit.rows), batch[0].shape[-1])
+            width = batch[0].shape[-1]
+            raise out_of_memory(train.bs, min(train.bs, fit.budget.tokens // width), width)
         if is_finding_lr(learn):
             if fit.health.bad_losses:
                 raise CancelFitException

@@ -27,7 +27,7 @@ from ..runtime.basics import Options
 from ..runtime.devices import BatchLimit
 from ..tokens.tokenizers import Tokenizer
 from .events import Callbacks
-from .fit_plan import Fit
+from .fit_plan import Fit, TokenBudget
 from .precision import Precision, gains_from_bf16
 from .step import Step
 
@@ -39,7 +39,7 @@ class Lasting:
     start: StartingModel | None  # None after an old export that did not keep it
     replay: Replay | None = None
     reference: Reference = field(default_factory=Reference)
-    train_limit: BatchLimit = field(default_factory=BatchLimit)  # the rows that were found to fit in memory
+    train_budget: TokenBudget = field(default_factory=TokenBudget)
     valid_limit: BatchLimit = field(default_factory=BatchLimit)
     n_updates: int = 0  # of the weights, in the fits that have ended
 

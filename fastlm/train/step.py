@@ -6,8 +6,8 @@
 __all__ = ['enable_checkpointing', 'out_of_memory', 'with_events', 'Step']
 
 # %% ../../nbs/train/06_step.ipynb #ef3d9a59
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -23,6 +23,7 @@ from ..models.parts import Model, unwrap_peft
 from ..objectives.dpo import Reference
 from ..objectives.next_token import NextToken, loss_through_logits
 from ..objectives.objective import MicroBatch, Objective, Rows, Stage, means_of
+from ..runtime.devices import fits_in_memory
 from ..runtime.distributed import all_reduce_sum, world_size
 from ..runtime.messages import notice, option
 from .fit_plan import Fit
@@ -42,12 +43,20 @@ def enable_checkpointing(model: Model) -> None:
     notes_of(model).recomputes = True
 
 
-def _try_checkpointing(model: Model) -> bool:
+@contextmanager
+def _recomputing(model: Model) -> Iterator[None]:
+    "Switch gradient checkpointing on for a while, if `model` has it."
     if notes_of(model).recomputes:
-        return False
-    with suppress(ValueError):  # not every model can
+        yield
+        return
+    with suppress(ValueError):
         enable_checkpointing(model)
-    return notes_of(model).recomputes
+    try:
+        yield
+    finally:
+        if notes_of(model).recomputes:
+            (getattr(model, "activation_checkpointing_disable", None) or model.gradient_checkpointing_disable)()
+            notes_of(model).recomputes = False
 
 
 def out_of_memory(bs: int, n_rows: int, width: int) -> torch.OutOfMemoryError:
@@ -111,7 +120,7 @@ class Step:
             fit.done += 1
             fit.updating = False
 
-        self._within_memory(fit, accumulate, min(fit.bs * rows.per_item, len(rows)))
+        self._within_memory(fit, rows, accumulate)
         with unscaled(fit.scaler, learn.opt):
             with_events(learn, "step", clip_and_update, CancelStepException)
             learn.model.zero_grad()
@@ -163,28 +172,30 @@ class Step:
             with gradient_sync(fit.replicas, now=False), without_dropout(self.stage.lm.model):
                 (fit.replicas(partial(loss, part)) * fit.loss_scale(objective.count(part.y) / count)).backward()
 
-    def _within_memory(self, fit: Fit, accumulate: Callable[[int], None], size: int) -> None:
-        "Call `accumulate` with the largest micro-batch that fits, up to `size` rows."
+    def _within_memory(self, fit: Fit, rows: Rows, accumulate: Callable[[int], None]) -> None:
+        "Call `accumulate` with the largest size of micro-batch that fits."
         if world_size() > 1:
-            return accumulate(size)
-        model, sizes = unwrap_peft(self.stage.lm.model), list[int]()
+            return accumulate(fit.micro_batch_size(rows))
+        model, width, first_budget = unwrap_peft(self.stage.lm.model), rows.x.shape[-1], fit.budget.tokens
 
-        def attempt(size: int) -> None:
-            if sizes:  # drop what the failed attempt left
-                self.prediction = self.batch = None
-                vars(self.learn).update(loss=None, loss_grad=None)
-                self.learn.model.zero_grad()
-            sizes.append(size)
+        def attempt() -> None:
             if fit.done == fit.first and isinstance(self.learn.opt, FusedAdamW):
                 self.learn.opt.make_moments()  # so that a size which fits leaves room for them
-            accumulate(size)
+            with _recomputing(model) if width > fit.budget.tokens else nullcontext():
+                accumulate(fit.micro_batch_size(rows))
 
-        if not fit.limit.run(attempt, size, partial(_try_checkpointing, model)):
-            fit.limit.rows = 1
-            raise torch.OutOfMemoryError  # the loop says what to change
-        if len(sizes) > 1:
-            how = ", with recomputation" if notes_of(model).recomputes else ""
-            notice(f"Memory ran out, so steps now run {sizes[-1]} row(s) at a time{how}. They train the same.")
+        while not fits_in_memory(attempt):
+            if width > fit.budget.tokens:
+                raise torch.OutOfMemoryError  # the loop says what to change
+            fit.budget.tokens = fit.micro_batch_size(rows) * width // 2
+            self.prediction = self.batch = None
+            vars(self.learn).update(loss=None, loss_grad=None)
+            self.learn.model.zero_grad()
+        if fit.budget.tokens < first_budget:
+            notice(
+                f"Memory ran out, so steps now run up to {fit.budget.tokens:,} tokens at a time, and a longer row "
+                "by itself with recomputation. They train the same."
+            )
 
     def _rows_after_callbacks(self) -> Rows:
         return replace(self.rows, x=self.learn.xb[0], y=(self.learn.yb or self.learn.xb)[0])

@@ -48,7 +48,7 @@ def test_our_products_change_nothing_and_serve_only_where_torchs_are_slow(name, 
     for quick in (True, False):
         cpu = replace(capabilities(torch.device("cpu")), fast_fp32_matmul=quick)
         monkeypatch.setitem(CAPABILITIES, "cpu", cpu)
-        with patch("fastlm.kernels.onednn.onednn_linear", wraps=onednn_linear) as ours:
+        with patch("fastlm.kernels.layers.onednn_linear", wraps=onednn_linear) as ours:
             texts.append(lm.generate(prompts, 8, 0))
             losses.append(lm.evaluate([TEXT[:200]]).loss)
         assert ours.called != quick

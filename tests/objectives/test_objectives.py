@@ -193,6 +193,26 @@ def test_a_step_that_runs_out_of_memory_is_done_again(tok, fits, capsys):
     assert capsys.readouterr().err.count("Memory ran out") == 1
 
 
+def test_short_rows_run_as_one_pass_and_a_long_one_slows_only_its_own_step(tok):
+    def tight(cb):
+        n_rows, width = cb.xb[0].shape
+        recomputes = notes_of(cb.lm.model).recomputes
+        if n_rows * width > 200 and not recomputes:
+            raise torch.OutOfMemoryError("full")
+        passes.setdefault(cb.train_iter, []).append((n_rows, recomputes))
+
+    rows = [{"prompt": "a", "completion": " cat"}] * 11 + [{"prompt": " ".join(LINES)[:900], "completion": " dog"}]
+    dls = CausalLMDataLoaders.from_chats(rows, tok, valid_pct=0, chat_template=False, bs=2, seq_len=1024, seed=0)
+    roomy, cramped = (learner(dls, settings={"n_positions": 1024}, accum_steps=2) for _ in range(2))
+    passes, seen = {}, (Gradients(), Gradients())
+    roomy.fit(2, cbs=seen[0])
+    dls.train.passes = 0
+    cramped.fit(2, cbs=[seen[1], Callback(after_pred=tight)])
+    assert sorted(passes.values()) == [[(1, True)] * 4] * 2 + [[(4, False)]] * 4
+    torch.testing.assert_close(seen[0].kept[:3], seen[1].kept[:3], atol=1e-4, rtol=1e-3)
+    assert not notes_of(cramped.lm.model).recomputes
+
+
 def test_distilling_has_the_plain_gradients(gpt2_tok):
     dls = loaders(gpt2_tok, bs=12)  # more tokens than one chunk of so large a vocabulary holds
     teacher = CausalLM(config(initializer_range=0.3), gpt2_tok)

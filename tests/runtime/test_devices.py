@@ -44,6 +44,7 @@ def test_every_path_runs_on_a_simulated_accelerator():
         assert isinstance(results[name], dict), results[name]
         for figure, limit in zip(["error", "waits", "copies", "operations"], limits):
             assert results[name].get(figure, 0) <= limit, (name, results[name])
+    assert results["operations"]["ours"] < results["operations"]["plain"]
     assert results["token of many rows"] == results["token"] and results["token"]["operations"]
 
 

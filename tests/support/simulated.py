@@ -80,6 +80,8 @@ class OnDevice(torch.Tensor):
 
 
 def run(op, *args, **kwargs):
+    if op.overloadpacket in FUSED:
+        return FUSED[op.overloadpacket](*args, **kwargs)
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     if op.overloadpacket not in CROSSES and any(tensor.is_cpu and tensor.ndim for tensor in tensors):
         raise RuntimeError(f"Expected all tensors to be on the same device, in {op}")
@@ -111,6 +113,24 @@ for op in (
 ):
     library.impl(op, lambda *args, op=op, **kwargs: run(op, *args, **kwargs), "PrivateUse1")
 library.impl("_copy_from", lambda source, target, *_: run(aten.copy_.default, target, source), "PrivateUse1")
+
+
+def rms_norm(x, shape, weight, eps):
+    "One kernel, as CUDA has."
+    counts["operations"] += 1
+    scale = (x.values_.float().square().mean(-1, keepdim=True) + eps).rsqrt()
+    return OnDevice((x.values_ * scale * weight.values_).to(x.dtype)), OnDevice(scale)
+
+
+def rms_norm_backward(grad, x, shape, scale, weight, needed):
+    counts["operations"] += 1
+    normed, d_normed = x.values_ * scale.values_, grad.values_ * weight.values_
+    d_x = (d_normed - normed * (d_normed * normed).mean(-1, keepdim=True)) * scale.values_
+    return OnDevice(d_x.to(x.dtype)), OnDevice((grad.values_ * normed).flatten(0, -2).sum(0).to(weight.dtype))
+
+
+FUSED = {aten._fused_rms_norm: rms_norm, aten._fused_rms_norm_backward: rms_norm_backward}
+library.impl("_fused_rms_norm", rms_norm, "PrivateUse1")
 
 
 def in_half(op, *args, **kwargs):

@@ -8,6 +8,7 @@ from fastai.callback.core import Callback
 from helpers import LINES, TEXT, Fail, Gradients, config, loaders
 from peft import LoraConfig
 from simulated import DEVICE, counts
+from transformers import Qwen3Config
 
 from fastlm import CausalLMDataLoaders, CheckpointCallback, causal_lm_learner, load_lm, train_tokenizer
 from fastlm.runtime.devices import CAPABILITIES, Capabilities
@@ -40,6 +41,22 @@ def fit(**options):
         gradients.append(torch.cat([grad.cpu().flatten() for grad in seen.kept[0].values()]))
     error = float((gradients[0] - gradients[1]).norm() / gradients[0].norm())
     return {"error": error} | (so_far[-1] - so_far[-2])
+
+
+def beside_a_plain_pass():
+    "The operations of a whole step on conversations, and those of transformers' own forward and backward pass."
+    dls, so_far = CausalLMDataLoaders.from_chats(RECORDS, TOK, bs=4, seed=0, device=DEVICE), []
+    shape = {"hidden_size": 32, "intermediate_size": 64, "head_dim": 8, "num_hidden_layers": 7}
+    model = Qwen3Config(num_attention_heads=4, num_key_value_heads=2, tie_word_embeddings=True, **shape)
+    learn = causal_lm_learner(dls, model, precision="bf16")
+    with learn.no_bar(), learn.no_logging():
+        learn.fit_steps(3, cbs=Callback(before_batch=lambda cb: so_far.append(counts["operations"])))
+    x, y = dls.one_batch()
+    before = counts["operations"]
+    with torch.autocast("sim", torch.bfloat16):
+        loss = learn.lm.model(input_ids=x, labels=y, use_cache=False).loss
+    loss.backward()
+    return {"ours": so_far[2] - so_far[1], "plain": counts["operations"] - before}
 
 
 def with_replay():
@@ -126,6 +143,7 @@ CASES = {
     "lora": lambda: fit(lora=2),
     "chats": lambda: fit(kind="chats"),
     "preferences": lambda: fit(kind="preferences"),
+    "operations": beside_a_plain_pass,
     "replay": with_replay,
     "token": lambda: token(2),
     "token of many rows": lambda: token(12),
