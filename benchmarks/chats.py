@@ -1,5 +1,6 @@
 """Conversations and preferences beside TRL: SmolLM2-135M-Instruct, fp32, instructions.json."""
 
+import csv
 import json
 import time
 from pathlib import Path
@@ -56,8 +57,35 @@ def _theirs(trainer: Any, config: Any, rows: list[dict[str, Any]], bs: int = 8, 
     return _rate(ticks, bs)
 
 
-def chat_job(who: str, data: str, precision: str = "fp32") -> dict[str, float]:
-    rows = only(instructions(data)[:935:10][:88], "prompt", "completion")
+def _queries(data: str) -> list[dict[str, Any]]:
+    "Return ten steps' worth of GeoQuery."
+    with open(Path(data, "geoquery", "train.csv"), encoding="utf-8", newline="") as file:
+        return [
+            {
+                "prompt": [{"role": "user", "content": row["question"]}],
+                "completion": [{"role": "assistant", "content": row["answer"]}],
+            }
+            for row in csv.DictReader(file)
+        ][::7][:80]
+
+
+def products_job(data: str) -> dict[str, float]:
+    "The work of the linear layers on one row of GeoQuery: the body's on distinct tokens, and the head's on targets."
+    from fastlm import CausalLMDataLoaders, load_lm
+    from fastlm.data.layouts import IGNORE, row_length
+    from fastlm.kernels.packing import pack
+
+    dls = CausalLMDataLoaders.from_chats(_queries(data), MODEL, valid_pct=0, seed=0, device="cpu")
+    model = load_lm(MODEL).model
+    body, head = model.num_parameters(exclude_embeddings=True), model.get_output_embeddings().weight.numel()
+    n_products = 0
+    for x, y in dls.train:
+        n_products += body * len(pack(x, row_length(y), x.device).to_flat) + head * int((y != IGNORE).sum())
+    return {"GFLOP": 6 * n_products / len(dls.train_ds) / 1e9}
+
+
+def chat_job(who: str, data: str, precision: str = "fp32", task: str = "instructions") -> dict[str, float]:
+    rows = _queries(data) if task == "geoquery" else only(instructions(data)[:935:10][:88], "prompt", "completion")
     if who == "fastlm":
         from fastlm import CausalLMDataLoaders
 
