@@ -181,7 +181,7 @@ def _fit(learn: CausalLMLearner, args: Namespace, cbs: list[Callback]) -> None:
         return learn.fine_tune(minutes=args.minutes, valid_every=args.valid_every, cbs=cbs)
     validates_once = not args.valid_every and (args.steps or args.epochs == 1)
     keeps_best = args.keep_best is not False and len(learn.dls.valid) and not validates_once
-    best = BestWeights(learn, with_start=False) if keeps_best else None
+    best = BestWeights(learn) if keeps_best else None
     cbs = [*cbs, best] if best else cbs
     if args.steps is not None:
         learn.fit_steps(args.steps, valid_every=args.valid_every, cbs=cbs)

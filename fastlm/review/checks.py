@@ -272,7 +272,7 @@ def course(evidence: Evidence) -> Finding | None:
         return None
     best, (*_, before_last, last) = min(losses, key=losses.__getitem__), losses
     now = losses[curves.kept]
-    if is_clearly_above(now, losses[best]) and curves.kept > best:
+    if is_clearly_above(now, losses[best]) and curves.kept > best and not evidence.last_fit.was_chosen:
         sentence = f"The validation loss was {losses[best]:.3f} at step {best}, and has risen to {now:.3f}."
         return Finding("past its best", sentence, best, len(losses))
     if curves.kept != last:

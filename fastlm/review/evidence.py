@@ -26,6 +26,7 @@ from ..lm.scoring import Row, RowScores, score_rows
 from ..lm.self_generated import GeneratedRow
 from .curves import Curves
 from .tasks import Tasks
+from ..saving.provenance import Training
 from ..text.labels import Labels
 from ..tokens.prompts import Prompt
 from ..tokens.templates import template_of
@@ -174,7 +175,7 @@ class Evidence:
     grades_before: Grades | None = None
     is_reward: bool = False  # the grader is what training maximised
     same_tokens: bool = True
-    replayed: bool = False  # the last fit had replay
+    last_fit: Training = Training()
     overlap: Repeats = field(default_factory=Repeats)  # of the reviewed data with the training data
     base_overlap: Repeats = field(default_factory=Repeats)  # with that of the base
 

@@ -148,7 +148,7 @@ def _gather(subject: Subject, base: Base | None, tasks: Tasks, grader: Grader | 
         grades_after=_graded(after, tasks, grader),
         grades_before=_graded(before, tasks, grader),
         is_reward=grader is not None and grader is subject.reward,
-        replayed=lm.training.replayed,
+        last_fit=lm.training,
         overlap=overlap,
         base_overlap=base_overlap,
         same_tokens=own is None or same_vocabulary(own.tokenizer, lm.tokenizer),

@@ -102,7 +102,7 @@ def verdict_of(findings: Mapping[str, Finding], evidence: Evidence) -> Verdict:
         return Verdict("underfit", f"{joined} it has more to learn from this data.", "Train for longer.")
     if status.get("forgetting") == "a lot":
         remedy = "If it is to stay useful beyond this data, train it with replay=True (--replay)."
-        if evidence.replayed:
+        if evidence.last_fit.replayed:
             remedy = "Replay was not enough: give it the rows that matter to you, or mix general data in."
         return Verdict("forgot", f"{joined} it forgot a lot.", remedy if evidence.same_tokens else None)
     standing += ", and is now a labeller" * is_labeller

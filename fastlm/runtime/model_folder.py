@@ -47,7 +47,7 @@ def saved_model_files(names: Sequence[str]) -> set[str]:
     return {name for pattern in patterns for name in names if pattern.fullmatch(name)}
 
 # %% ../../nbs/runtime/08_model_folder.ipynb #f5141656
-RECORD, RECORD_FORMAT = ".fastlm.json", 4
+RECORD, RECORD_FORMAT = ".fastlm.json", 5
 Notes = dict[str, Any]
 
 

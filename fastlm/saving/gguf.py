@@ -155,7 +155,7 @@ def _write_modelfile(path: Path, template: str, stops: list[str], context: int, 
 
 
 OWN_TYPES = "q8_0", "q4_0", "f16", "f32"
-TOKENIZER_KEY, SETTINGS_KEY, GGUF_FORMAT = "tokenizer.huggingface.json", "fastlm.settings", 3
+TOKENIZER_KEY, SETTINGS_KEY, GGUF_FORMAT = "tokenizer.huggingface.json", "fastlm.settings", 4
 
 
 def _extras(model: Model, tokenizer: Tokenizer, provenance: Provenance) -> dict[str, str]:

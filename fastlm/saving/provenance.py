@@ -37,6 +37,8 @@ class Training:
     n_steps: int = 0  # in all of its fits, and those of its ancestors
     replayed: bool = False  # the last fit had replay
     valid_loss: float | None = None  # of the weights as they are now, if they have been validated
+    was_chosen: bool = False  # validation chose them among the weights of the last fit
+    ran_out_of_time: bool = False  # the clock ended it while validation was still getting better
 
 
 Figures: TypeAlias = Mapping[str, str | float | None]

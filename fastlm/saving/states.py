@@ -77,7 +77,7 @@ def write_in_groups(
         _join([*files, path.replace(path.with_suffix(".last"))], path)
 
 # %% ../../nbs/saving/01_states.ipynb #1ce73774
-STATE_FORMAT = 6
+STATE_FORMAT = 7
 
 
 class DamagedState(ValueError):

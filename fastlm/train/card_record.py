@@ -87,6 +87,7 @@ class CardRecord(Callback):
             return
         lm = self.learn.lm
         note_validation(lm, {})
+        lm.training = replace(lm.training, was_chosen=False, ran_out_of_time=False)
         lm.card_facts = replace(lm.card_facts, review={})
         note_training(self.learn)
 

@@ -44,7 +44,7 @@ from .run import Run
 from ..upgrades.exports import Description, ExportedData
 
 # %% ../../nbs/train/20_export.ipynb #4c2e3c9d
-EXPORT_FORMAT = 6
+EXPORT_FORMAT = 7
 _DESCRIBED = {"lm", "model", "dls", "cbs", "opt", "lock", "objective", "precision"}
 _OF_A_BATCH = {"xb", "yb", "loss", "loss_grad", "dl", "current_fit", "current_step", "logger"}
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.layouts import IGNORE
+from ..data.loader import TokenLoader
 from ..lm.network import Forward
 from ..objectives.dpo import Reference
 from ..objectives.objective import Objective, Rows
@@ -58,10 +59,11 @@ class Fit:
     "The plan of one fit, and what its steps share."
 
     total: int  # steps; a callback may change it as the fit goes
-    per_epoch: int  # steps between validations
+    per_epoch: int  # steps between validations; a callback may change it until the first
     rows: int  # in a step, over all processes
     bs: int  # items that a micro-batch has at least, memory allowing
     seq_len: int
+    valid: TokenLoader  # the learner's, or a sample of it
     forward: Forward
     health: NaNGuard
     budget: TokenBudget
@@ -81,6 +83,7 @@ class Fit:
     updating: bool = False  # the weights are half-way through an update
     logits_were_read: bool = False
     keeps_best: bool = False  # it will end on its best weights, and not on its last
+    time_limit: tuple[float, float] | None = None  # when it began by `perf_counter`, and the seconds that it has
     had_finished: bool = False  # before this process began, so a checkpoint stands in for it
 
     @cached_property

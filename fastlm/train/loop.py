@@ -7,6 +7,7 @@ __all__ = ['run_batch', 'check_fit', 'run_fit']
 
 # %% ../../nbs/train/18_loop.ipynb #f5ba0798
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -75,7 +76,7 @@ def run_fit(learn: Run, fit: Fit) -> None:
     learn.current_fit, learn.tokens_per_second = fit, None
     learn.model.zero_grad()
     try:
-        prepare_objectives(learn, learn.dls.loaders[:2])  # while the weights are not yet a checkpoint's
+        prepare_objectives(learn, [train, fit.valid])  # while the weights are not yet a checkpoint's
         _fit_with_events(learn, fit, train)
     except BaseException as error:
         Callbacks(learn.cbs).abort(error)
@@ -98,8 +99,8 @@ def _fit_with_events(learn: Run, fit: Fit, train: TokenLoader) -> None:
     def run_epoch() -> None:
         learn.dl = train
         with_events(learn, "train", partial(_run_steps, learn, fit, train), CancelTrainException)
-        if len(learn.dls.valid):
-            validate_on(learn, learn.dls.valid)
+        if len(fit.valid):
+            validate_on(learn, fit.valid)
 
     learn.n_epoch, learn.epoch = fit.n_epoch, 0
     n_tokens = min(round(fit.rows * train.dataset.mean_length), fit.bs * fit.seq_len)  # of a usual micro-batch
@@ -120,9 +121,13 @@ def _run_steps(learn: Run, fit: Fit, train: TokenLoader) -> None:
     fit.usual_count = train.dataset.usual_count(len(batches), fit.grouping)
     steps = fit.steps(learn.epoch)
     learn.n_iter = len(steps)
-    to_do = range(max(steps.start, fit.first), steps.start + fit.per_epoch)
-    for step, batch in zip(takewhile(lambda step: step < fit.total, to_do), train.serve(batches, to_do)):
-        learn.pct_train = step / fit.total
+    to_do = range(max(steps.start, fit.first), sys.maxsize)  # a callback may move the end of the epoch
+
+    def is_in_epoch(step: int) -> bool:
+        return step in fit.steps(learn.epoch)
+
+    for step, batch in zip(takewhile(is_in_epoch, to_do), train.serve(batches, to_do)):
+        learn.n_iter, learn.pct_train = len(fit.steps(learn.epoch)), step / fit.total
         learn.train_iter = fit.done = step
         if not fits_in_memory(partial(learn.one_batch, step - steps.start, batch)):
             width = batch[0].shape[-1]
@@ -130,7 +135,7 @@ def _run_steps(learn: Run, fit: Fit, train: TokenLoader) -> None:
         if is_finding_lr(learn):
             if fit.health.bad_losses:
                 raise CancelFitException
-        elif step + 1 in (to_do.stop, fit.total):
+        elif not is_in_epoch(step + 1):
             fit.health.check(patience=min(3, step + 1))
         elif step % 10 == 9 or not capabilities(train.device).is_async:  # reading the counts waits for a GPU
             fit.health.check(patience=10)

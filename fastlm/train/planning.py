@@ -9,6 +9,7 @@ __all__ = ['Steps', 'rows_per_step', 'plan_fit']
 from fastai.callback.core import Callback
 from fastai.callback.training import GradientClip
 
+from ..data.loader import TokenLoader
 from ..runtime.distributed import world_size
 from ..runtime.messages import check_counts
 from .events import Callbacks
@@ -18,11 +19,17 @@ from .run import Run
 
 # %% ../../nbs/train/16_planning.ipynb #217cd01b
 class Steps(Callback):
-    "Makes a fit last `n_steps`, validate every `valid_every` steps, or take so many `rows` in a step."
+    "Makes a fit last `n_steps`, validate every `valid_every` steps and on `valid`, or take so many `rows` in a step."
 
-    def __init__(self, n_steps: int | None = None, valid_every: int | None = None, rows: int | None = None) -> None:
+    def __init__(
+        self,
+        n_steps: int | None = None,
+        valid_every: int | None = None,
+        rows: int | None = None,
+        valid: TokenLoader | None = None,
+    ) -> None:
         check_counts(n_steps=n_steps, valid_every=valid_every)
-        self.total, self.every, self.rows = n_steps, valid_every, rows
+        self.total, self.every, self.rows, self.valid = n_steps, valid_every, rows, valid
 
     @property
     def name(self) -> str:
@@ -49,6 +56,7 @@ def plan_fit(learn: Run, n_epoch: int, start_epoch: int = 0) -> Fit:
         rows=rows,
         bs=min(train.bs, rows // world_size()),
         seq_len=train.seq_len,
+        valid=learn.dls.valid if asked.valid is None else asked.valid,
         forward=forward,
         health=NaNGuard(train.device),
         budget=learn.lasting.train_budget,

@@ -6,6 +6,7 @@
 __all__ = ['LOG_EVERY', 'TokenProgress']
 
 # %% ../../nbs/train/12_progress_bars.ipynb #d1f5a322
+import math
 import sys
 import time
 from collections.abc import Iterable
@@ -23,7 +24,7 @@ from ..review.checks import is_clearly_above
 from ..runtime.basics import in_notebook, is_main_process
 from ..runtime.display import progress, show_output
 from ..runtime.messages import notice, say
-from .metrics import Graded, validation_line
+from .metrics import deciding_figure, noise_of, validation_line
 from .recorder import recorder_of
 from .run import Run
 
@@ -38,17 +39,19 @@ def _suit_dark_themes() -> None:
 class _Bar:
     "One pass's bar, in a notebook or a terminal."
 
-    def __init__(self, label: str, total: int, done: int, master: NBMasterBar | None) -> None:
+    def __init__(self, label: str, total: int, done: int, master: NBMasterBar | None, unit: str = "step") -> None:
         self.in_page = master is not None or (in_notebook() and is_main_process())
         if self.in_page:
             self.bar: Any = NBProgressBar(range(total - done), parent=master, leave=False)
         else:
-            self.bar = progress(label, total, "step", done)
+            self.bar = progress(label, total, unit, done)
         self.first, self.total = done, total
         if self.in_page:
             self.bar.update(0)
 
-    def show(self, done: int, comment: str) -> None:
+    def show(self, done: int, total: int, comment: str) -> None:
+        self.total = total
+        self.bar.total = total - self.first if self.in_page else total
         if self.in_page:
             self.bar.comment = comment
             if done < self.total:
@@ -91,9 +94,21 @@ class TokenProgress(ProgressCallback):
         elif is_main_process():
             say("  ".join(cell.ljust(max(len(name), 8)) for cell, name in zip(cells, self._columns)).rstrip())
 
+    def _seconds(self) -> tuple[int, int] | None:
+        "Return the seconds that have passed and those that the fit has, if it has a time limit."
+        fit = self.learn.current_fit
+        if not fit or not fit.time_limit:
+            return None
+        began, seconds = fit.time_limit
+        return min(int(time.perf_counter() - began), math.ceil(seconds) - 1), math.ceil(seconds)
+
+    def _update_master(self) -> None:
+        if isinstance(self.mbar, NBMasterBar):
+            done, self.mbar.main_bar.total = self._seconds() or (self.learn.epoch, self.learn.n_epoch)
+            self.mbar.update(done)
+
     def before_epoch(self) -> None:
-        if isinstance(self.mbar, NBMasterBar) and self.learn.epoch:
-            self.mbar.update(self.learn.epoch)
+        self._update_master()
 
     def before_train(self) -> None:
         self._started = self._shown = time.perf_counter()
@@ -104,11 +119,14 @@ class TokenProgress(ProgressCallback):
         self._shown = time.perf_counter()
 
     def before_batch(self) -> None:
-        if self._bar is None and hasattr(self, "_shown"):
-            label = f"Epoch {self.learn.epoch + 1}/{self.learn.n_epoch}" if self.learn.training else "Validating"
-            self._bar = _Bar(
-                label, self.learn.n_iter, self.learn.iter, self.mbar if isinstance(self.mbar, NBMasterBar) else None
-            )
+        if self._bar is not None or not hasattr(self, "_shown"):
+            return
+        learn, master = self.learn, self.mbar if isinstance(self.mbar, NBMasterBar) else None
+        if learn.training and (seconds := self._seconds()):
+            self._bar = _Bar("Training", seconds[1], seconds[0], master, unit="s")
+        else:
+            label = f"Epoch {learn.epoch + 1}/{learn.n_epoch}" if learn.training else "Validating"
+            self._bar = _Bar(label, learn.n_iter, learn.iter, master)
 
     def after_batch(self) -> None:
         now = time.perf_counter()
@@ -118,7 +136,10 @@ class TokenProgress(ProgressCallback):
         if self.learn.training and hasattr(self.learn, "smooth_loss"):
             comment = f"loss {float(self.learn.smooth_loss):.4f}, {self._speed(now)}"
             self._log_line(now)
-        self._bar.show(self.learn.iter + 1, comment)
+        seconds = self._seconds() if self.learn.training else None
+        self._bar.show(*seconds or (self.learn.iter + 1, self.learn.n_iter), comment)
+        if seconds and seconds[0]:
+            self._update_master()
 
     def _speed(self, now: float) -> str:
         "Return the speed in what a user would count: tokens of text, or else conversations, pairs or prompts."
@@ -165,10 +186,10 @@ class TokenProgress(ProgressCallback):
             return notice(f"Trained at {self._last_speed}.")
         notice(f"Trained at {self._last_speed}, to {validation_line(self.learn, rows[-1])}")
         best = min(rows, key=lambda row: row["valid_loss"])
-        grades = [metric.name for metric in self.learn.metrics if isinstance(metric, Graded)]
-        grades_as_well = any(rows[-1][name] >= best[name] for name in grades)
+        judge = deciding_figure(self.learn)
+        is_as_good = judge and rows[-1][judge] + noise_of(self.learn, judge) >= best[judge]
         is_kept = any(isinstance(cb, SaveModelCallback) for cb in self.learn.cbs)
-        if is_clearly_above(rows[-1]["valid_loss"], best["valid_loss"]) and not grades_as_well and not is_kept:
+        if is_clearly_above(rows[-1]["valid_loss"], best["valid_loss"]) and not is_as_good and not is_kept:
             notice(
                 f"That is past its best: the validation loss was {best['valid_loss']:.4f} at step {best['step']:,}. "
                 "`fine_tune()` finds the length by itself, and keeps the best weights."

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import cast
 
+import numpy as np
 import torch
 from fastai.learner import AvgSmoothLoss, Learner, Metric, Recorder
 from fastai.metrics import AccumMetric
@@ -37,6 +38,7 @@ class StepRecorder(Recorder):
     learn: Run
     name = "recorder"
     measures: Sequence[TokenMetric] = ()
+    start_loss: float | None = None  # on the validation rows before the first step, if the fit measured it
 
     def __init__(
         self, add_time: bool = True, train_metrics: bool = False, valid_metrics: bool = True, beta: float = 0.98
@@ -46,7 +48,7 @@ class StepRecorder(Recorder):
 
     def before_fit(self) -> None:
         super().before_fit()
-        fit = self.learn.current_fit
+        fit, self.start_loss = self.learn.current_fit, None
         if fit and not len(self.learn.dls.valid):
             trained = [f"train_{metric.name}" for metric in self.learn.metrics] * self.train_metrics
             self.metric_names = L(["epoch", "train_loss", *trained] + ["time"] * self.add_time)
@@ -65,7 +67,7 @@ class StepRecorder(Recorder):
     @property
     def history(self) -> dict[str, object]:
         "What the last fit recorded."
-        names = "lrs", "iters", "losses", "values", "metric_names"
+        names = "lrs", "iters", "losses", "values", "metric_names", "start_loss"
         return {name: value for name, value in vars(self).items() if name in names}
 
     def _accumulate(self, metrics: Iterable[Metric]) -> None:
@@ -118,17 +120,22 @@ class StepRecorder(Recorder):
 
     def plot_loss(
         self,
-        skip_start: int = 5,
+        skip_start: int = 0,
         with_valid: bool = True,
         log: bool = False,
         show_epochs: bool = False,
         ax: Axes | None = None,
     ) -> Axes:
-        "Plot the losses as fastai does, with a mark at each validation so that a single one shows."
+        "Plot the losses of the whole fit as fastai does, with a mark at each validation so that a single one shows."
         with_valid = with_valid and "valid_loss" in self.metric_names
         ax = super().plot_loss(min(skip_start, len(self.losses) // 2), with_valid, log, show_epochs, ax)
         if with_valid:
-            ax.lines[-1].set_marker("o")
+            line = ax.lines[-1]
+            line.set_marker("o")
+            if self.start_loss is not None and not skip_start:
+                line.set_data(np.r_[0, line.get_xdata()], np.r_[self.start_loss, line.get_ydata()])
+                ax.relim()
+                ax.autoscale_view()
             ax.legend()
         return ax
 

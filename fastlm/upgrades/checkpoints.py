@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['with_todays_keys', 'completed', 'released_checksum', 'with_todays_code', 'upgraded_fit', 'released_differences',
-           'why_corpus_differs', 'best_weights_state', 'return_to_earlier_defaults']
+           'why_corpus_differs', 'best_weights_state', 'merge_fine_tune_states', 'as_asked', 'drop_automatic_grade',
+           'return_to_earlier_defaults']
 
 # %% ../../nbs/upgrades/03_checkpoints.ipynb #04f21ac9
 import math
@@ -126,6 +127,43 @@ def best_weights_state(file: Path, saved: Options, columns: list[str], weight_na
         "n_validations": len(rows),
         "weights": [weights[name] for name in weight_names],
     }
+
+# %% ../../nbs/upgrades/03_checkpoints.ipynb #a0635393
+def merge_fine_tune_states(state: Options, recipe: Options, weight_names: list[str]) -> None:
+    "Replace the states of the four callbacks in `state` by one of `Tuning`, whose `recipe` is today's."
+    callbacks, schedule = state["callbacks"], state["fits"][-1]["schedule"]
+    pace, averaged = callbacks.pop("pace"), callbacks.pop("averaged_weights", {})
+    stall = callbacks.pop("stop_when_stalled", {"loss_then": math.inf, "step_then": 0})
+    no_figures = {"valid_loss": math.inf}
+    nothing = {"first": no_figures, "best": no_figures, "best_step": 0, "n_steps": 0, "n_validations": 0, "weights": []}
+    if averaged.get("is_swapped"):  # it was validating, so the model had the average
+        state["weights"] |= dict(zip(weight_names, averaged["average"]))
+    steps = {"rows": schedule["rows_per_step"], "valid_every": schedule["steps_per_epoch"]}
+    callbacks["tuning"] = callbacks.pop("best_weights", nothing) | {
+        "recipe": recipe | steps | {"max_steps": schedule["n_steps"], "n_valid": pace["n_valid"]},
+        "progress": {"loss": stall["loss_then"], "step": stall["step_then"]},
+        "total": pace["total"],
+        "stalled_at": None,
+        "is_fixed": pace["is_fixed"],
+        "start": averaged.get("start", []) if recipe["blend"] < 1 else [],
+        "is_blended": False,
+    }
+    if not state["fits"][-1]["finished"]:
+        notice("An earlier fastlm began this run, so it keeps its steps, and ends by today's rules.")
+
+# %% ../../nbs/upgrades/03_checkpoints.ipynb #d8a47d5b
+def as_asked(saved: Options, now: Options) -> Options:
+    "Return the `saved` description of a `fine_tune()` with what it chose by itself taken from `now`."
+    chosen = ["n_steps", "steps_per_epoch", "rows_per_step"]
+    if saved["minutes"] and all(each["objective"].startswith("NextToken(") for each in (saved, now)):
+        chosen.append("objective")
+    return saved | {key: now[key] for key in chosen}
+
+
+def drop_automatic_grade(history: Options, n_columns: int) -> None:
+    "Take out the column of the grade that `fine_tune` added on labels and JSON. It was the last before the time."
+    history["rows"] = [[*row[: n_columns - 1], row[-1]] for row in history["rows"]]
+    history["values"] = [values[: n_columns - 2] for values in history["values"]]
 
 # %% ../../nbs/upgrades/03_checkpoints.ipynb #6e699a5f
 def _earlier_rate(lm: CausalLM, layout: Layout, rate: float, version: int) -> float:

@@ -45,6 +45,8 @@ def test_every_path_runs_on_a_simulated_accelerator():
         for figure, limit in zip(["error", "waits", "copies", "operations"], limits):
             assert results[name].get(figure, 0) <= limit, (name, results[name])
     assert results["operations"]["ours"] < results["operations"]["plain"]
+    assert results["roomy"]["copies"] < 0.1  # figures, and no weights
+    assert 1 <= results["tight"]["copies"] < 1.1 + results["tight"]["validations"]  # the start, and each better one
     assert results["token of many rows"] == results["token"] and results["token"]["operations"]
 
 

@@ -1,8 +1,8 @@
 """An accelerator written in Python, for finding device faults without one.
 
 Its tensors keep their values on the CPU. It refuses to mix devices, as CUDA does, and counts its operations, the
-copies to it, and each time that the host would have to wait for it. Importing this file changes torch for good, so only
-`simulated_job.py` does.
+copies to it, the bytes that leave it, and each time that the host would have to wait for it. Importing this file
+changes torch for good, so only `simulated_job.py` does.
 """
 
 from collections import Counter
@@ -89,6 +89,7 @@ def run(op, *args, **kwargs):
     masked = op.overloadpacket is aten.index and any(
         index is not None and index.dtype == torch.bool for index in args[1]
     )
+    counts["bytes to host"] += to_host and tensors[-1].nbytes
     counts["waits"] += to_host or masked or op.overloadpacket in WAITS
     counts["copies"] += op.overloadpacket in CROSSES and not to_host and any(t.is_cpu and t.ndim for t in tensors)
     counts["operations"] += not op.is_view

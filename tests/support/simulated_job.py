@@ -2,9 +2,11 @@
 
 import json
 import traceback
+from unittest.mock import patch
 
 import torch
 from fastai.callback.core import Callback
+from fastai.callback.tracker import EarlyStoppingCallback
 from helpers import LINES, TEXT, Fail, Gradients, config, loaders
 from peft import LoraConfig
 from simulated import DEVICE, counts
@@ -57,6 +59,16 @@ def beside_a_plain_pass():
         loss = learn.lm.model(input_ids=x, labels=y, use_cache=False).loss
     loss.backward()
     return {"ours": so_far[2] - so_far[1], "plain": counts["operations"] - before}
+
+
+def sent_to_host(free_bytes):
+    "The bytes that leave the device in a whole `fine_tune()`, over those of the weights, and its validations."
+    learn = causal_lm_learner(loaders(TOK, device=DEVICE), make("cpu").save_pretrained("to-tune"), precision="fp32")
+    before = counts["bytes to host"]
+    with learn.no_bar(), learn.no_logging(), patch("fastlm.train.weights_copy.free_memory", return_value=free_bytes):
+        learn.fine_tune(base_lr=1e-2, valid_every=4, cbs=EarlyStoppingCallback(min_delta=9, patience=2))
+    n_bytes = sum(p.nbytes for p in learn.model.parameters())
+    return {"copies": (counts["bytes to host"] - before) / n_bytes, "validations": len(learn.recorder.rows)}
 
 
 def with_replay():
@@ -144,6 +156,8 @@ CASES = {
     "chats": lambda: fit(kind="chats"),
     "preferences": lambda: fit(kind="preferences"),
     "operations": beside_a_plain_pass,
+    "roomy": lambda: sent_to_host(1 << 40),
+    "tight": lambda: sent_to_host(0),
     "replay": with_replay,
     "token": lambda: token(2),
     "token of many rows": lambda: token(12),

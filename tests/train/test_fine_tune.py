@@ -1,17 +1,25 @@
 """`fine_tune()` with no arguments: it stops by itself, on its best weights, and resumes exactly."""
 
+import itertools
+import math
 import os
 import signal
+import tempfile
 import time
+from pathlib import Path
 
 import pytest
 import torch
 from fastai.callback.core import Callback
+from fastai.callback.tracker import ReduceLROnPlateau, SaveModelCallback
 from helpers import LINES, Fail, learner, loaders, same, weights
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from matplotlib.figure import Figure
 
 from fastlm import GRPO, CausalLMDataLoaders, CheckpointCallback, Graded, causal_lm_learner
 from fastlm.data.layouts import row_length
-from fastlm.train.fine_tune import plan_for
+from fastlm.train.recipe import Workload, recipe_for
 
 LABELLED = [{"question": line[:20], "answer": ["it sat", "a dog"]["cat" in line[:20]]} for line in LINES]
 PAIRS = [{"prompt": line[:9], "chosen": "the cat", "rejected": "a dog"} for line in LINES]
@@ -35,16 +43,52 @@ def valid_losses(learn):
 
 
 @pytest.mark.parametrize("options", [{}, {"lora": 2}])
-def test_it_stops_by_itself_and_ends_on_its_best_weights(dls, base, options, capsys):
-    learn = tuner(dls, base, **options)
+def test_it_ends_on_its_best_weights(dls, base, options, capsys):
+    learn = tuner(dls, base, lr=0.1, **options)
     before = learn.validate()[0]
     learn.fine_tune()
     losses = valid_losses(learn)
     assert learn.validate()[0] == pytest.approx(min(losses))
     assert min(losses) < before
-    assert learn.recorder.rows[-1]["step"] < plan_for(len(dls.train_ds), 9, dls.bs).total
-    best_step = learn.recorder.rows[losses.index(min(losses))]["step"]
-    assert f"kept the weights of step {best_step}: from validation loss {before:.4f}" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert f"from validation loss {before:.4f} to loss {min(losses):.4f}" in said
+    assert learn.lm.card_facts.validation["loss"] == pytest.approx(min(losses))
+
+
+def test_a_run_that_stalls_ends_early_with_a_decay(dls, capsys):
+    learn = learner(dls, settings=TINY, lr=3e-2)
+    learn.fine_tune()
+    said = capsys.readouterr().err
+    assert "It stopped early, as validation had stopped improving. More time is unlikely to help." in said
+    assert len(learn.recorder.lrs) < 1000
+    assert learn.recorder.lrs[-1] < 0.05 * max(learn.recorder.lrs)
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(st.integers(200, 10**7), st.integers(10, 2000), st.sampled_from(["text", "chats"]), st.sampled_from([4, 8, 64]))
+def test_near_inputs_get_near_recipes(n_rows, row_tokens, kind, rows):
+    first, second = (recipe_for(Workload(n, n // 9, row_tokens, rows, kind)) for n in (n_rows, n_rows + n_rows // 200))
+    assert second.max_steps * second.rows == pytest.approx(first.max_steps * first.rows, rel=0.12)
+    assert second.blend == pytest.approx(first.blend, abs=0.011)
+    n_validations = 1 + math.ceil(first.max_steps / first.valid_every)
+    assert n_validations * first.n_valid / 3 <= first.max_steps * first.rows / 4  # a fifth, at a third of the cost
+
+
+def test_a_run_that_is_still_improving_says_so(dls, base, capsys):
+    learn = tuner(dls, base, lr=4e-4)
+    learn.fine_tune(valid_every=1000)
+    assert "It stopped at the end of its schedule. Validation had not levelled off" in capsys.readouterr().err
+    assert not learn.lm.training.ran_out_of_time
+
+
+def test_the_plot_shows_the_whole_run(dls, base):
+    learn = tuner(dls, base)
+    before = learn.validate()[0]
+    learn.fine_tune()
+    learn.validate()
+    train, valid = learn.recorder.plot_loss(ax=Figure().subplots()).lines
+    assert len(train.get_xdata()) == len(learn.recorder.losses)
+    assert valid.get_xydata()[0].tolist() == [0, pytest.approx(before)]
 
 
 @pytest.mark.parametrize("epochs", [None, 2])
@@ -56,13 +100,6 @@ def test_it_never_ends_worse_than_it_began(dls, base, epochs, capsys):
     assert "No weights validated better" in capsys.readouterr().err
 
 
-def test_with_validations_far_apart_it_waits_for_two(dls, base):
-    learn = tuner(dls, base, lr=1e-9)
-    every = 3 * plan_for(len(dls.train_ds), len(dls.valid_ds), dls.bs).every
-    learn.fine_tune(valid_every=every)
-    assert [row["step"] for row in learn.recorder.rows] == [every, 2 * every, 3 * every]
-
-
 def test_with_nothing_to_validate_it_chooses_the_length_alone(tok, base, capsys):
     dls = CausalLMDataLoaders.from_texts(LINES, tok, valid_pct=0, bs=2, seq_len=16)
     learn = tuner(dls, base)
@@ -71,11 +108,25 @@ def test_with_nothing_to_validate_it_chooses_the_length_alone(tok, base, capsys)
     assert "Nothing validates" in capsys.readouterr().err
 
 
-def test_labels_are_chosen_by_their_grade(tok, base):
+def test_labels_are_learned_with_no_grade_unless_one_is_named(tok, base):
     learn = tuner(CausalLMDataLoaders.from_labels(LABELLED[:54], tok, LABELLED[54:], seq_len=64), base)
     learn.fine_tune()
-    assert learn.grade(choices=False).mean == max(row["exact_match"] for row in learn.recorder.rows) > 0.5
-    assert [metric.name for metric in learn.metrics] == ["accuracy", "perplexity"]
+    assert learn.grade().mean > 0.5
+    assert "exact_match" not in learn.recorder.metric_names
+
+
+@pytest.mark.parametrize(("n_right_at_end", "keeps_the_end"), [(11, True), (2, False)])
+def test_only_a_clearly_better_grade_overrules_the_end(tok, base, n_right_at_end, keeps_the_end):
+    def grader(answer, reference):
+        fit = learn.current_fit
+        n_right = 0 if fit is None else n_right_at_end if fit.done == fit.total else 12
+        return next(calls) % 16 < n_right
+
+    calls, dls = itertools.count(), CausalLMDataLoaders.from_labels(LABELLED[:54], tok, LABELLED[54:], seq_len=64)
+    learn = tuner(dls, base, lr=3e-3, metrics=Graded(grader))
+    learn.fine_tune()
+    assert learn.recorder.rows[-1]["grader"] == n_right_at_end / 16
+    assert (learn.validate()[0] == pytest.approx(valid_losses(learn)[-1])) == keeps_the_end
 
 
 def test_a_better_grade_outranks_a_lower_loss(tok, base):
@@ -88,21 +139,6 @@ def test_a_better_grade_outranks_a_lower_loss(tok, base):
     first, *later = valid_losses(learn)
     assert min(later) < first
     assert learn.validate()[0] == pytest.approx(first)
-
-
-def test_json_is_chosen_by_its_grade(tok, base):
-    rows = [{"question": f"cat {i}", "answer": {"a": i % 2}} for i in range(8)]
-    learn = tuner(CausalLMDataLoaders.from_chats(rows, tok, rows[:4], seq_len=64), base)
-    learn.fine_tune()
-    assert learn.lm.labels == []
-    assert learn.grade().mean == max(row["same_json"] for row in learn.recorder.rows) > 0
-
-
-def test_steps_on_labels_accumulate_to_sixteen_rows(tok, base, capsys):
-    dls, sizes = CausalLMDataLoaders.from_labels(LABELLED * 3, tok, valid_pct=0, bs=4, seq_len=64), set()
-    tuner(dls, base).fine_tune(cbs=Callback(after_pred=lambda cb: sizes.add(len(cb.xb[0]))))
-    assert "steps of 16 texts" in capsys.readouterr().err
-    assert max(sizes) == 4
 
 
 @pytest.mark.parametrize("constructor", ["from_labels", "from_chats"])
@@ -132,6 +168,45 @@ def test_where_it_cannot_choose_it_says_what_to_pass(tok, dls):
         learner(dls).fine_tune(2, minutes=1)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"freeze_epochs": 5, "lr_mult": 100}, "takes no freeze_epochs or lr_mult"),
+        ({"moms": (0.9, 0.8, 0.9)}, "takes no moms"),
+        ({"cbs": ReduceLROnPlateau()}, "ReduceLROnPlateau would do nothing"),
+        ({"epochs": 1e-3}, "A learning rate goes in base_lr"),
+        ({"minutes": math.inf}, "finite time"),
+    ],
+)
+def test_an_argument_that_would_do_nothing_is_refused_at_once(dls, arguments, message):
+    learn = learner(dls, cbs=Callback(before_batch=lambda _: pytest.fail("it began")))
+    with pytest.raises(ValueError, match=message):
+        learn.fine_tune(**arguments)
+
+
+def test_beside_save_model_callback_the_model_has_the_weights_that_are_reported(dls, base):
+    learn = tuner(dls, base, lr=1e-3)
+    learn.fine_tune(cbs=SaveModelCallback(min_delta=9))  # which keeps the first
+    assert learn.validate()[0] == pytest.approx(min(valid_losses(learn)))
+
+
+def test_copies_that_do_not_fit_lie_in_the_cache_folder(dls, base, monkeypatch):
+    def note(*args, dir, make=tempfile.TemporaryFile):
+        folders.append(dir)
+        return make(*args, dir=dir)
+
+    roomy, tight, folders = tuner(dls, base), tuner(loaders(dls.tokenizer), base), []
+    roomy.dls = loaders(dls.tokenizer)
+    torch.manual_seed(0)
+    roomy.fine_tune()
+    monkeypatch.setattr("fastlm.train.weights_copy.free_memory", lambda _: 0)
+    monkeypatch.setattr(tempfile, "TemporaryFile", note)
+    torch.manual_seed(0)
+    tight.fine_tune()
+    assert folders == [Path(os.environ["FASTLM_CACHE"]).absolute()] * 2  # the start, and the best
+    assert same(weights(tight), weights(roomy))
+
+
 @pytest.fixture
 def ticking(monkeypatch):
     "A callback under which each batch takes one second, and nothing else takes any time."
@@ -149,33 +224,66 @@ def ticking(monkeypatch):
 
 
 def test_minutes_end_on_time_with_the_rate_decayed(tok, base, ticking):
-    dls = CausalLMDataLoaders.from_texts([" ".join(LINES[:60] * 9)], tok, LINES[60:], bs=2, seq_len=16)
+    dls = long_loaders(tok)
     learn = tuner(dls, base, cbs=ticking())
     learn.fine_tune(minutes=2)
     assert 108 <= time.perf_counter() <= 126
     assert learn.recorder.lrs[-1] < 0.1 * max(learn.recorder.lrs)
 
 
-@pytest.mark.parametrize(("minutes", "inner", "is_sampled"), [(0.01, 8, True), (0.01, 50_000, False), (0.5, 8, False)])
-def test_the_softmax_is_sampled_for_a_large_head_and_little_time(gpt2_tok, ticking, capsys, minutes, inner, is_sampled):
-    dls = CausalLMDataLoaders.from_texts([" ".join(LINES[:60] * 9)], gpt2_tok, LINES[60:], bs=2, seq_len=16)
-    first = learner(dls, settings={"n_layer": 1, "n_embd": 8, "n_inner": inner})
-    first.fit_steps(1)
-    n_trained = set()  # the rows of the head that have a gradient, in each step
+def long_loaders(tok, valid=LINES[60:]):
+    return CausalLMDataLoaders.from_texts([" ".join(LINES[:60] * 9)], tok, valid, bs=2, seq_len=16)
 
-    def count_rows(cb):
-        n_trained.add(int(cb.lm.model.lm_head.weight.grad.any(1).sum()))
 
-    learn = tuner(dls, first.save_pretrained("base"), cbs=ticking())
-    learn.fine_tune(minutes=minutes, cbs=Callback(before_step=count_rows))
-    assert max(n_trained) < 7000 if is_sampled else min(n_trained) > 50_000
-    assert learn.lm.card_facts.settings["sampled_softmax"] == is_sampled
-    assert ("sampled softmax" in capsys.readouterr().err) == is_sampled
-    assert learn.objective.sampler is None
+def test_a_timed_run_closes_with_the_figure_that_validate_gives(tok, base, ticking, capsys):
+    learn = tuner(long_loaders(tok), base, cbs=ticking())
+    learn.fine_tune(minutes=2)
+    loss, said = learn.lm.card_facts.validation["loss"], capsys.readouterr().err
+    assert learn.validate()[0] == pytest.approx(loss)
+    assert f"to loss {loss:.4f}" in said
+    assert "It stopped as the time was up. Validation had not levelled off, so more time may help." in said
+    assert learn.lm.training.ran_out_of_time
+
+
+def test_a_figure_from_a_sample_says_so_and_stays_off_the_card(tok, base, ticking, capsys):
+    dls = long_loaders(tok, [" ".join(LINES[60:] * 20)])
+    learn = tuner(dls, base, cbs=ticking())
+    learn.fine_tune(minutes=5)
+    assert f"of the {len(dls.valid_ds)} windows" in capsys.readouterr().err
+    assert learn.lm.card_facts.validation == {}
+    assert learn.lm.card_facts.data["validation"].startswith(f"{len(dls.valid_ds)} windows")
+
+
+def test_costly_validations_take_at_most_a_fifth_of_the_run(tok, base, monkeypatch):
+    def spend(kind, seconds):
+        spent[kind] += seconds
+
+    spent = {"steps": 0.0, "validations": 0.0}
+    monkeypatch.setattr(time, "perf_counter", lambda: sum(spent.values()) + 1e-9 * next(reads))
+    reads = itertools.count()
+    costs = Callback(after_step=lambda _: spend("steps", 1), before_validate=lambda _: spend("validations", 40))
+    costs.order = 70
+    tuner(long_loaders(tok), base, cbs=costs).fine_tune()
+    assert 0 < spent["validations"] <= sum(spent.values()) / 5
+
+
+def test_a_short_time_gets_smaller_steps():
+    recipe = recipe_for(Workload(600, 60, row_tokens=512, rows=8, tokens_in_time=50_000))  # distilgpt2 in four minutes
+    assert recipe.rows == 1
+
+
+def test_the_bar_of_a_timed_run_counts_seconds(tok, base, ticking):
+    def note(cb):
+        if cb.training:
+            totals.add(cb.progress._bar.total)
+
+    totals = set()
+    tuner(long_loaders(tok), base, cbs=ticking()).fine_tune(minutes=1, cbs=Callback(after_step=note))
+    assert totals == {60}
 
 
 def test_a_run_that_reaches_its_end_still_stays_near_its_start(tok, base, ticking):
-    dls = CausalLMDataLoaders.from_texts([" ".join(LINES[:60] * 9)], tok, LINES[60:], bs=2, seq_len=16)
+    dls = long_loaders(tok)
     learn, last = tuner(dls, base, lr=3e-3, cbs=ticking()), {}
     start = weights(learn)
     learn.fine_tune(minutes=1, valid_every=1000, cbs=Callback(after_train=lambda _: last.update(weights(learn))))

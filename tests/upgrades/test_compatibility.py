@@ -30,6 +30,7 @@ from fastlm import (
 from fastlm.cli.main import main
 from fastlm.data.report import describe
 from fastlm.runtime.messages import FastlmWarning
+from fastlm.saving.states import read_state
 from fastlm.text.corpus_notes import CorpusNotes, Fact
 from fastlm.tokens.packs import Pack
 
@@ -265,6 +266,27 @@ def stored_run(folder, name):
     released_runs.copy_models()
     shutil.copytree(FIXTURES.with_name(folder) / name, "run", ignore=shutil.ignore_patterns("model"))
     return json.loads((FIXTURES.with_name(folder) / "expected.json").read_text())[name]
+
+
+RUNS.remove(("format-4-runs", "by_itself"))  # whose rules have changed
+
+
+def test_a_released_fine_tune_goes_on_with_its_steps_and_its_best_weights(capsys):
+    stored_run("format-4-runs", "by_itself")
+    saved = read_state(next(Path("run").iterdir()))["callbacks"]["best_weights"]
+    learn = released_runs.learner("by_itself")
+    with pytest.raises(RuntimeError, match="crash"):
+        released_runs.fit("by_itself", learn, CheckpointCallback("run", 1), Fail(0))
+    said = capsys.readouterr().err
+    assert "at step 3 of 260" in said
+    assert "afresh" not in said
+    assert learn.validate()[0] == pytest.approx(saved["best"]["valid_loss"])
+    with pytest.raises(RuntimeError, match="crash"):  # so the end is reached from a checkpoint of today's format
+        released_runs.fit("by_itself", released_runs.learner("by_itself"), CheckpointCallback("run", 1), Fail(1))
+    learn = released_runs.learner("by_itself")
+    released_runs.fit("by_itself", learn, CheckpointCallback("run", 1))
+    assert [row["step"] for row in learn.recorder.rows] == [2, 4, 6, 8]
+    assert learn.validate()[0] <= saved["best"]["valid_loss"] + 1e-6
 
 
 @pytest.mark.parametrize("folder, name", RUNS)
