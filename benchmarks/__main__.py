@@ -12,7 +12,6 @@ from benchmarks import (
     fine_tuning,
     forgetting,
     half,
-    labelling,
     races,
     recipes,
     release,
@@ -25,7 +24,6 @@ from benchmarks import (
 ALL = [
     suite.suite,
     fine_tuning.minutes,
-    labelling.labels,
     speed.training,
     speed.large_batches,
     speed.memory,

@@ -1,6 +1,7 @@
-"""The judge of `fine_tune()`: seven unlike tasks, beside four plain epochs and a baseline with no model.
+"""The judge of `fine_tune()`: seven unlike tasks, beside four plain epochs and the best baseline with no model.
 
 Each result is kept under a checksum of fastlm's code, so tasks can be run one at a time, and none is run twice.
+On labels, a sentence embedding with logistic regression runs too.
 Make choices with `--dev`, which scores on other training rows and never reads a test set.
 """
 
@@ -10,7 +11,7 @@ import sqlite3
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -18,20 +19,23 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 from fastai.torch_core import set_seed
-from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.linear_model import LogisticRegression
-from sklearn.neighbors import KNeighborsClassifier
-from sklearn.pipeline import make_pipeline
+from sklearn.linear_model import LogisticRegressionCV
+from transformers import AutoModel, AutoTokenizer
 
 import fastlm
 from benchmarks.chats import MODEL, instructions
 from benchmarks.harness import Result, run, table
-from fastlm import CausalLM, CausalLMDataLoaders, CausalLMLearner, causal_lm_learner, exact_match, same_json, token_f1
+from fastlm import CausalLM, CausalLMDataLoaders, CausalLMLearner, causal_lm_learner, chrf, exact_match, same_json
+from fastlm.grades.baselines import baseline_scores
 from fastlm.grades.intervals import mean_interval
+from fastlm.text.labels import Labels
+from fastlm.tokens.prompts import Example, conversation_of
 
-TEXT_MODEL = "distilgpt2"
-CONTENDERS = "fine_tune()", "4 epochs", "no model"
+TEXT_MODEL, EMBEDDER = "distilgpt2", "sentence-transformers/all-MiniLM-L6-v2"
+CONTENDERS = "fine_tune()", "4 epochs", "no model", "embedding"
+LABEL_TASKS = "banking77", "cola"
 RESULTS = Path(".benchmarks", "suite.jsonl")
 
 
@@ -113,7 +117,7 @@ def e2e(data: Path, dev: bool) -> Questions:
 def open_instructions(data: Path, dev: bool) -> Questions:
     exchanges = [(row["prompt"][0]["content"], row["completion"][0]["content"]) for row in instructions(str(data))]
     rows = pd.DataFrame(exchanges, columns=["question", "answer"])
-    return Questions(rows[:300], rows[300:600] if dev else rows[935:1045], token_f1)
+    return Questions(rows[:300], rows[300:600] if dev else rows[935:1045], chrf)
 
 
 def banking77(data: Path, dev: bool) -> Questions:
@@ -183,16 +187,40 @@ def _on_text(data: Path, task: Texts, contender: str, seed: int) -> Result:
     return _figure(before - _losses(learn.lm, scored)) | cost | {"forgetting": forgetting}
 
 
-def _answers_without_a_model(task: Questions) -> list[str]:
-    "Return a TF-IDF classifier's labels, or else the answer of the nearest training question."
-    chooser = LogisticRegression(C=10, max_iter=1000) if task.are_labels else KNeighborsClassifier(1, metric="cosine")
-    words = TfidfVectorizer(ngram_range=(1, 2), sublinear_tf=True)
-    return list(make_pipeline(words, chooser).fit(task.train.question, task.train.answer).predict(task.scored.question))
+def _without_a_model(task: Questions) -> Result:
+    "Return the figure of the best of the baselines that a grade shows."
+    train, scored = (
+        [Example(conversation_of(question), answer) for question, answer in rows.itertuples(index=False)]
+        for rows in (task.train, task.scored)
+    )
+    labels = Labels(tuple(sorted(set(task.train.answer)))) if task.are_labels else Labels()
+    scores = baseline_scores(scored, task.grader, train, labels)
+    return _figure(scores[scores.mean().idxmax()].to_numpy())
 
 
-def _on_questions(task: Questions, contender: str, seed: int) -> Result:
+def _labels_by_embedding(task: Questions) -> list[str]:
+    "Classify mean-pooled embeddings of unit length. Cross-validation on the training rows chooses the regularisation."
+    tokenizer, encoder = AutoTokenizer.from_pretrained(EMBEDDER), AutoModel.from_pretrained(EMBEDDER)
+
+    @torch.no_grad()
+    def embedded(texts: pd.Series) -> np.ndarray:
+        sums = []
+        for start in range(0, len(texts), 64):
+            batch = tokenizer(texts[start : start + 64].tolist(), padding=True, truncation=True, return_tensors="pt")
+            sums.append((encoder(**batch).last_hidden_state * batch.attention_mask[..., None]).sum(1))
+        return torch.nn.functional.normalize(torch.cat(sums)).numpy()
+
+    classifier = LogisticRegressionCV(Cs=[1, 10, 100], scoring="accuracy", max_iter=1000)
+    return list(
+        classifier.fit(embedded(task.train.question), task.train.answer).predict(embedded(task.scored.question))
+    )
+
+
+def _on_questions(task: Questions, contender: str, seed: int, keep: str | None) -> Result:
     if contender == "no model":
-        answers, cost = _answers_without_a_model(task), {}
+        return _without_a_model(task)
+    if contender == "embedding":
+        answers, cost = _labels_by_embedding(task), {}
     else:
         if task.are_labels:
             dls = CausalLMDataLoaders.from_labels(task.train, MODEL, text_col="question", label_col="answer", seed=seed)
@@ -200,43 +228,53 @@ def _on_questions(task: Questions, contender: str, seed: int) -> Result:
             dls = CausalLMDataLoaders.from_chats(task.train, MODEL, seed=seed)
         learn = causal_lm_learner(dls)
         cost = _train(learn, contender)
+        if keep:
+            learn.save_pretrained(keep)
         answers = learn.answer(task.scored.question)
     return _figure(np.array([float(task.grader(*pair)) for pair in zip(answers, task.scored.answer)])) | cost
 
 
-def job(data: str, task: str, contender: str, seed: int, dev: bool) -> Result:
+def job(data: str, task: str, contender: str, seed: int, dev: bool, keep: str | None = None) -> Result:
     set_seed(seed)
     loaded = TASKS[task](Path(data), dev)
     if isinstance(loaded, Texts):
         return _on_text(Path(data), loaded, contender, seed)
-    return _on_questions(loaded, contender, seed)
+    return _on_questions(loaded, contender, seed, keep)
 
 
-def _kept(data: str, **key: object) -> Result:
+def _kept(data: str, keep: str | None, **key: object) -> Result:
     "Return the result of `job` with today's code, which is run only if no earlier call has kept it."
     sources = [*sorted(Path(fastlm.__file__).parent.rglob("*.py")), Path(__file__)]
     named = key | {"code": zlib.crc32(b"".join(source.read_bytes() for source in sources))}
     for line in RESULTS.read_text().splitlines() if RESULTS.exists() else []:
         if json.loads(line)["key"] == named:
             return json.loads(line)
-    result = {"key": named} | run("suite.job", data=data, **key)
+    result = {"key": named} | run("suite.job", data=data, keep=keep, **key)
     RESULTS.parent.mkdir(exist_ok=True)
     with open(RESULTS, "a") as file:
         file.write(json.dumps(result) + "\n")
     return result
 
 
-def report(data: str, tasks: list[str], seeds: list[int], dev: bool = False) -> None:
+def report(
+    data: str,
+    tasks: list[str],
+    seeds: list[int],
+    dev: bool = False,
+    contenders: Sequence[str] = CONTENDERS,
+    keep: Path | None = None,
+) -> None:
     for task in tasks:
-        rows = []
-        for contender in CONTENDERS:
-            for seed in seeds[:1] if contender == "no model" else seeds:
-                result = _kept(data, task=task, contender=contender, seed=seed, dev=dev)
+        rows, columns = [], ("forgetting", "steps", "seconds", "peak_mb")
+        for contender in contenders:
+            if contender == "embedding" and task not in LABEL_TASKS:
+                continue
+            folder = str(keep.resolve() / task) if keep and contender == "fine_tune()" else None
+            for seed in seeds if contender in CONTENDERS[:2] else seeds[:1]:
+                result = _kept(data, folder, task=task, contender=contender, seed=seed, dev=dev)
                 figure = "{:.3f} ({:.3f} to {:.3f})".format(result["figure"], *result["interval"])
-                rows.append(
-                    [contender, seed, figure, *(result.get(key, "") for key in ("forgetting", "steps", "seconds"))]
-                )
-        table([task, "seed", "figure", "forgetting", "steps", "seconds"], rows)
+                rows.append([contender, seed, figure, *(result.get(key, "") for key in columns)])
+        table([task, "seed", "figure", *columns], rows)
 
 
 def suite(data: str, repeats: int) -> None:
@@ -250,7 +288,9 @@ if __name__ == "__main__":
     parser.add_argument("tasks", nargs="*", help=f"default: {' '.join(TASKS)}")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--dev", action="store_true", help="score on other training rows, and not on the test sets")
+    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="run only these contenders")
+    parser.add_argument("--keep", type=Path, help="save fine_tune()'s models of answers and labels in this folder")
     args = parser.parse_args()
     if unknown := set(args.tasks) - set(TASKS):
         parser.error(f"no task named {', '.join(unknown)}")
-    report(str(args.data.resolve()), args.tasks or list(TASKS), args.seeds, args.dev)
+    report(str(args.data.resolve()), args.tasks or list(TASKS), args.seeds, args.dev, args.only, args.keep)
