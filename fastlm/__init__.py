@@ -35,6 +35,7 @@ _HOMES = {
     "Score": "lm.token_scores",
     "cache_size": "tokens.cache",
     "causal_lm_learner": "train.factory",
+    "chrf": "grades.graders",
     "clear_cache": "tokens.cache",
     "compare_lms": "lm.causal_lm",
     "exact_match": "grades.graders",
@@ -65,6 +66,7 @@ if _TYPE_CHECKING:
     from .data.dataloaders import CausalLMDataLoaders as CausalLMDataLoaders
     from .data.dataloaders import ChatBlock as ChatBlock
     from .data.report import Report as Report
+    from .grades.graders import chrf as chrf
     from .grades.graders import exact_match as exact_match
     from .grades.graders import same_json as same_json
     from .grades.graders import same_number as same_number

@@ -63,7 +63,7 @@ def answer_file(
     settings = _digest([sorted(options.items()), questions.columns, details, lm.labels])
     job = {"input": content.hexdigest()[:16], "model": _model_digest(lm), "settings": settings}
     with job_file(path, job, overwrite) as out:
-        n_before, n_cut = out.progress.n_rows, 0
+        n_before, n_cut, n_looping = out.progress.n_rows, 0, 0
         if n_before:
             notice(f"{path} has {n_before:,} of {total:,} rows already, from the same model and settings.")
         for name, column in lines.columns.items():
@@ -80,9 +80,11 @@ def answer_file(
                     [answerer.prompt_ids(prompt) for _, _, prompt in rows if prompt], bar.update
                 )
                 n_cut += sum(not completion.done for completion in completions)
-                answers = map(answerer.answer_of, completions)
+                written = list(map(answerer.answer_of, completions))
+                n_looping += sum(answer.loops for answer in written)
+                answers = iter(written)
                 added = (_details(next(answers)) if prompt else ["", None, None] for _, _, prompt in rows)
                 out.append("".join(lines.line(row, values) for (_, row, _), values in zip(rows, added)), len(rows))
                 bar.update(len(rows) - len(completions))
     lines.note_formulas()
-    warn_if_cut(n_cut, total - n_before, answerer.decoder.settings.max_new_tokens)
+    warn_if_cut(n_cut, n_looping, total - n_before, answerer.decoder.settings.max_new_tokens)

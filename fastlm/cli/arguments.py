@@ -86,4 +86,4 @@ def answering_options(args: Namespace) -> Options:
         options["choices"] = False
     if args.schema:
         options["schema"] = args.schema.read_text(encoding="utf-8-sig")
-    return {"temperature": 0, "max_new_tokens": 256} | options
+    return {"temperature": 0} | options

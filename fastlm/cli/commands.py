@@ -259,7 +259,8 @@ def export(args: Namespace) -> None:
 def answer(args: Namespace) -> None:
     lm = named_lm(args)
     questions = Questions(args.data, spec_of(args), lm.task)
-    answer_file(lm, answering_options(args), questions, args.out, args.overwrite, args.details)
+    options = {"temperature": 0, "max_new_tokens": 256} | answering_options(args)
+    answer_file(lm, options, questions, args.out, args.overwrite, args.details)
     say(str(args.out))
 
 

@@ -135,7 +135,7 @@ def _add_data(parser: argparse.ArgumentParser, splits: bool) -> None:
     add("--seed", type=int, help="makes the run repeatable")
 
 # %% ../../nbs/cli/08_main.ipynb #3543f504
-_GRADER = "exact_match, same_number, token_f1, same_json, or file.py:function"
+_GRADER = "exact_match, same_number, chrf, token_f1, same_json, or file.py:function"
 
 
 def _add_train(parser: argparse.ArgumentParser) -> None:

@@ -249,11 +249,9 @@ def train(args: Namespace) -> None:
         with suppress(FileExistsError), open(args.out / ".gitignore", "x") as file:
             file.write("checkpoints/\n")  # which git and the Hub's own upload go by
     figures = cast(dict[str, float], learn.lm.card_facts.validation)
-    if "loss" not in figures:
-        summary = f"training loss {recorder_of(learn).rows[-1]['train_loss']:.4f}"
-    elif args.epochs or args.steps:
+    if "loss" in figures:
         summary = validation_line(learn, figures | {"valid_loss": figures["loss"]})
-    else:  # `fine_tune` has said how many rows they are from
-        summary = "validation " + ", ".join(f"{name} {value:.4f}" for name, value in figures.items())
+    else:
+        summary = f"training loss {recorder_of(learn).rows[-1]['train_loss']:.4f}"
     if is_main_process():
         say(f"{args.out}: {summary}")

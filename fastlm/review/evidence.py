@@ -16,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..data.report import Repeats
+from ..data.suspects import Doubts
 from ..grades.graders import Answer, Grader
 from ..grades.grades import Grades
 from ..lm.causal_lm import CausalLM, answerer_of, decoder_of
@@ -173,6 +174,7 @@ class Evidence:
     grader: Grader | None = None
     grades_after: Grades | None = None
     grades_before: Grades | None = None
+    doubts: Doubts | None = None  # about the training labels
     is_reward: bool = False  # the grader is what training maximised
     same_tokens: bool = True
     last_fit: Training = Training()

@@ -102,14 +102,21 @@ class Review(Fields, Printable):
         if self.grades_after:
             before = self.grades_before.mean if self.grades_before else None
             rows.append(row(self.grades_after.grader, before, self.grades_after.mean))
+            if not self.grades_after.table.score.isin([0, 1]).all():
+                exact_before = self.grades_before.exact if self.grades_before else None
+                rows.append(row("exact answers", exact_before, self.grades_after.exact, ".0%"))
+            if contest := self.grades_after.contest:
+                rows.append(row(f"with no model: {contest.baseline}", None, contest.theirs))
         rows.append(row("answers that stop within the limit", self.stopped_before, self.stopped, ".0%"))
         rows.append(row("pairs ranked right", None, self.preference_accuracy, ".0%"))
-        names = (
-            {"loss": "loss", "perplexity": "perplexity", "accuracy": "token accuracy"} if self.measure == "loss" else {}
-        )
-        for key, name in (names | {"bits_per_byte": "bits per byte"}).items():
-            rows.append(row(name, self.before[key] if self.before else None, self.after[key] if self.after else None))
-        rows += [row("forgetting", None, self.forgetting), row("memorised", None, self.memorised, ".0%")]
+        names = {"loss": "loss", "perplexity": "perplexity", "accuracy": "token accuracy"}
+        names["bits_per_byte"] = "bits per byte"
+        is_brief = self.grades_after or self.measure != "loss"  # the others say nothing of answers, or of other tokens
+        for key in [self.measure] if is_brief else names:
+            old, new = (each[key] if each else None for each in (self.before, self.after))
+            rows.append(row(names[key], old, new))
+        rows.append(row("forgetting (0.1 is some, 0.5 a lot)", None, self.forgetting, ".2f"))
+        rows.append(row("memorised", None, self.memorised, ".0%"))
         return Table(["", "before", "after"], [cells for cells in rows if cells[2]])
 
     def for_card(self) -> Figures:
@@ -135,7 +142,7 @@ class Review(Fields, Printable):
 
     def _glimpse(self) -> list[str]:
         "Return a few lines of what the model wrote: its worst answers, or else its first sample."
-        if self.grades_after and (worst := self.grades_after.worst_answers(2)).rows:
+        if self.grades_after and (worst := self.grades_after.worst_answers(2, width=78)).rows:
             names, rows = ("Prompt", "  Answer", "  Reference"), [row[1:] for row in worst.rows]
         else:
             names, rows = ("Prompt", "  Before", "  After"), [(s.prompt, s.before, s.after) for s in self.samples[:1]]

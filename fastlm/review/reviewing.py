@@ -6,6 +6,7 @@
 __all__ = ['Base', 'named_base', 'Subject', 'review_of']
 
 # %% ../../nbs/review/08_reviewing.ipynb #c6e7eb75
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
@@ -18,8 +19,9 @@ import numpy as np
 from ..data.examples import examples_in, n_records
 from ..data.layouts import Layout
 from ..data.report import Repeats, overlap_of, repeated_records
-from ..grades.graders import Grader, exact_match, token_f1
-from ..grades.grades import Grades, grades_of
+from ..data.suspects import doubts_about
+from ..grades.graders import Grader, check_direction, check_grader, token_f1
+from ..grades.grades import Grades, grades_of, with_baselines
 from ..lm.causal_lm import CausalLM, ModelLike, load_lm
 from ..lm.evaluation import Evaluation
 from ..lm.network import Network
@@ -28,7 +30,7 @@ from ..lm.self_generated import self_generated_rows
 from ..lm.token_scores import Score, score_row
 from ..models.notes import notes_of
 from ..models.parts import context_length
-from .checks import ended, findings_of
+from .checks import findings_of
 from .curves import Curves
 from fastlm.review.evidence import (
     N_OWN_ROWS,
@@ -44,11 +46,12 @@ from .page import Comparison, Review
 from .passages import PASSAGE, own_passages, passages_of
 from .tasks import Tasks, accepts_long_answers, tasks_of
 from .verdict import verdict_of
+from ..runtime.display import stages
 from ..runtime.messages import InputError, option
 from ..saving.card import hub_name
 from ..tokens.prompts import Example
 from ..tokens.splitting import group_keys
-from ..tokens.tokenizers import Tokenizer, decode, same_vocabulary
+from ..tokens.tokenizers import Tokenizer, decode, encode, same_vocabulary
 
 # %% ../../nbs/review/08_reviewing.ipynb #b297e95f
 @dataclass
@@ -114,10 +117,14 @@ def _overlaps(subject: Subject, base: CausalLM | None) -> tuple[Repeats, Repeats
     return repeated_records(held_out.stream, last_fit), repeated_records(held_out.stream, earlier)
 
 
-def _gather(subject: Subject, base: Base | None, tasks: Tasks, grader: Grader | None) -> Evidence:
+def _gather(
+    subject: Subject, base: Base | None, tasks: Tasks, grader: Grader | None, begin: Callable[[str], None]
+) -> Evidence:
+    "Return the evidence, calling `begin` with the name of each stage."
     lm, network = subject.lm, subject.network
     own, before = None, None
     if base:
+        begin("asking the base")
         with base.opened() as first:
             template = base.template if first is lm else notes_of(first.model).template
             own = GeneratedText(
@@ -130,7 +137,9 @@ def _gather(subject: Subject, base: Base | None, tasks: Tasks, grader: Grader | 
         del first  # which may be a second model
     else:
         overlap, base_overlap = _overlaps(subject, None)
+    begin("asking the model")
     after, context = results_of(lm, network, tasks, own), context_length(lm.model)
+    begin("comparing with the training rows")
     ours, theirs = list[Row](), list[Row]()
     if subject.train and not tasks.labels:
         ours, theirs = own_passages(subject.train, subject.held_out, lm.tokenizer, N_PASSAGES, context)
@@ -153,8 +162,14 @@ def _gather(subject: Subject, base: Base | None, tasks: Tasks, grader: Grader | 
         base_overlap=base_overlap,
         same_tokens=own is None or same_vocabulary(own.tokenizer, lm.tokenizer),
     )
-    if subject.train and grader is exact_match:
+    grades = evidence.grades_after
+    if not grades or not grader or evidence.is_reward:
+        return evidence
+    evidence.grades_after = with_baselines(grades, tasks.examples, grader, subject.train)
+    if subject.train and subject.train.kind == "chats" and grades.table.score.isin([0, 1]).all():
         evidence.training_answers = _recitation(network, passages_of(subject.train, N_PASSAGES, context))
+    if subject.train and tasks.labels:
+        evidence.doubts = doubts_about(subject.train)
     return evidence
 
 # %% ../../nbs/review/08_reviewing.ipynb #8629d076
@@ -231,6 +246,17 @@ def _evaluation(results: Results | None, evidence: Evidence, seq_len: int) -> Ev
     )
 
 
+def _ended(results: Results, tasks: Tasks) -> list[bool]:
+    "Return whether each answer ended, of those that did or that had room for twice their reference."
+    references = (example.reference for example in tasks.examples)
+    needed = (math.inf if text is None else 2 * len(encode(tasks.tokenizer, text)) + 16 for text in references)
+    return [
+        answer.ended
+        for answer, limit, room in zip(results.answers, tasks.limits, needed)
+        if answer.ended or limit >= room
+    ]
+
+
 def _share(flags: Sequence[bool] | np.ndarray) -> float | None:
     return float(np.mean(flags)) if len(flags) else None
 
@@ -243,6 +269,7 @@ def review_of(
     max_tokens: int | None = 8192,
 ) -> Review:
     lm, layout = subject.lm, subject.held_out
+    is_stand_in = not (grader or subject.grader or subject.reward)
     grader = grader or subject.grader_for(examples_in(layout, 200))
     tasks = tasks_of(layout, lm.tokenizer, prompts, max_tokens, subject.answer_limit, grader)
     tasks.labels = lm.task.labels
@@ -250,7 +277,13 @@ def review_of(
     tasks.holds_to_labels = bool(tasks.labels) and not accepts_long_answers(grader)
     if grader and not tasks.examples:
         raise InputError(f"A grader needs answers, and this is plain text. Leave out {option('grader')}.")
-    evidence = _gather(subject, base, tasks, grader)
+    if grader and grader is not subject.reward:
+        check_grader(grader)
+        check_direction(grader, tasks.examples)
+    with stages("Reviewing", 3 if base else 2) as begin:
+        evidence = _gather(subject, base, tasks, grader, begin)
+    if evidence.grades_after and is_stand_in:
+        evidence.grades_after.in_place_of = lm.task.lost_grader
     before, after, findings = evidence.before, evidence.after, findings_of(evidence)
     verdict = verdict_of(findings, evidence)
     values = {name: finding.value for name, finding in findings.items()}
@@ -274,8 +307,8 @@ def review_of(
     review.n_rows = len(tasks.rows) or len(tasks.examples)
     if tasks.is_chat:
         review.guessed = _share(after.rows.n_right == after.rows.n_tokens)
-        review.stopped = _share(ended(after, tasks))
-        review.stopped_before = _share(ended(before, tasks)) if before else None
+        review.stopped = _share(_ended(after, tasks))
+        review.stopped_before = _share(_ended(before, tasks)) if before else None
     if findings.keys() & {"overlap", "base_overlap"}:
         review.verdict, review.scope, *review.findings = (
             text.replace("held-out ", "reviewed ") for text in (review.verdict, review.scope, *review.findings)

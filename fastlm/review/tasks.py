@@ -14,7 +14,7 @@ import numpy as np
 
 from ..data.examples import examples_in
 from ..data.layouts import Layout
-from ..grades.graders import Grader, exact_match, same_json, token_f1
+from ..grades.graders import Grader, chrf, exact_match, same_json, token_f1
 from ..lm.scoring import Row, rows_at
 from .passages import sample_of
 from ..text.labels import Labels
@@ -26,7 +26,7 @@ _LONGEST_ANSWER = 512  # tokens
 
 
 def accepts_long_answers(grader: Grader | None) -> bool:
-    return grader not in (None, exact_match, token_f1, same_json)
+    return grader not in (None, exact_match, chrf, token_f1, same_json)
 
 
 @dataclass
@@ -50,7 +50,8 @@ def _examples(
     lengths = [len(encode(tokenizer, example.reference or "")) for example in examples]
     n = max(12, int((np.cumsum(lengths) <= (max_tokens or math.inf) / 10).sum()))
     spare = 16 + 256 if accepts_long_answers(grader) else 16
-    return examples[:n], [limit or min(2 * length + spare, _LONGEST_ANSWER) for length in lengths[:n]]
+    limits = [min(2 * length + spare, max(_LONGEST_ANSWER, length + length // 4)) for length in lengths[:n]]
+    return examples[:n], [limit or own for own in limits]
 
 
 def tasks_of(

@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..grades.baselines import LEARNED_BASELINES
 from .checks import Finding
 from .evidence import Evidence
+from ..runtime.messages import in_shell
 
 # %% ../../nbs/review/06_verdict.ipynb #5ec84c6d
 class Verdict(NamedTuple):
@@ -40,13 +42,40 @@ def _standing(status: Mapping[str, str], evidence: Evidence) -> tuple[str, str]:
     return status[name], f"It is {status[name]} than {base} on held-out {what}"
 
 
+def _beside_baseline(status: Mapping[str, str], evidence: Evidence) -> tuple[str, str]:
+    "Return the model's standing, which is that beside the best baseline if it does not beat that."
+    outcome, standing = _standing(status, evidence)
+    contest = evidence.grades_after and evidence.grades_after.contest
+    if not contest or status.get("baseline", "beaten") == "beaten" or status.get("overlap") == "leaked":
+        return outcome, standing
+    verb = "cannot be told from" if status["baseline"] == "close" else "does not beat"
+    figures = f"{contest.baseline} {contest.theirs:.3f}, this model {contest.ours:.3f}"
+    clause = f"It {verb} a baseline with no model ({figures})"
+    return ("worse", f"{clause}. {standing}") if outcome == "worse" else ("baseline", clause)
+
+
 def _is_unchanged(evidence: Evidence) -> bool:
     if evidence.before is None or not evidence.same_tokens:
         return False
     before, after = evidence.before, evidence.after
     return np.array_equal(np.r_[before.rows.nats, before.own.nats], np.r_[after.rows.nats, after.own.nats])
 
+# %% ../../nbs/review/06_verdict.ipynb #8416735b
+def _way_to_improve(status: Mapping[str, str], evidence: Evidence) -> str | None:
+    contest = evidence.grades_after and evidence.grades_after.contest
+    if "wrong_labels" in status:
+        report = "`fastlm report --json`" if in_shell() else "`dls.report().suspects`"
+        return f"Read the labels in doubt, in {report}, and mend those that are wrong."
+    if status.get("baseline") == "not beaten" and contest and contest.baseline in LEARNED_BASELINES:
+        return f"Use the baseline, {contest.baseline}: it does as well, and needs no model."
+    if status.get("fit_to_training") == "learned" and status.get("baseline") == "beaten":
+        return "Add more data of the kinds that it gets wrong."
+    return None
+
 # %% ../../nbs/review/06_verdict.ipynb #17c14d24
+_MORE_TIME = "Give it more time."
+
+
 def verdict_of(findings: Mapping[str, Finding], evidence: Evidence) -> Verdict:
     if evidence.after.is_broken:
         return Verdict(
@@ -57,21 +86,18 @@ def verdict_of(findings: Mapping[str, Finding], evidence: Evidence) -> Verdict:
     if _is_unchanged(evidence):
         return Verdict("unchanged", f"The model has not changed: it scores exactly as {evidence.base} does.", "Fit it.")
     status = {name: finding.status for name, finding in findings.items()}
-    outcome, standing = _standing(status, evidence)
+    outcome, standing = _beside_baseline(status, evidence)
     joined = f"{standing}{', but' if outcome == 'better' else ', and'}"
     is_past_best, is_improving = status.get("course") == "past its best", status.get("course") == "still falling"
+    is_out_of_time = status.get("course") == "out of time"
     keep_best = "Train again with fine_tune(), or with no --epochs, which stops in time and keeps the best weights."
     if "variety" in status:
-        remedy = "Look at how the answers are balanced in the data, then train for longer."
+        remedy = _MORE_TIME if is_out_of_time else _way_to_improve(status, evidence)
         remedy = "Train again at a lower rate or with a higher beta." if evidence.tasks.rejected else remedy
         remedy = "Mend the reward, so that one answer cannot earn it everywhere." if evidence.is_reward else remedy
         return Verdict("collapsed", f"{joined} it gives nearly every prompt the same answer.", remedy)
     if status.get("length") == "only length":
-        remedy = (
-            "Make the reward independent of length, unless that is what you want."
-            if evidence.is_reward
-            else "Add pairs whose chosen answer is the shorter one."
-        )
+        remedy = "Make the reward independent of length, unless that is what you want."
         return Verdict("only length", f"{joined} nothing shows that it learned more than a length.", remedy)
     if status.get("reciting") == "recites":
         remedy = (
@@ -89,21 +115,22 @@ def verdict_of(findings: Mapping[str, Finding], evidence: Evidence) -> Verdict:
         return Verdict("worse", f"{standing}.", remedy)
     if outcome == "leaked":
         return Verdict("leaked", f"{standing}.", "Review it on data that is not in the training data.")
-    if "stopping" in status:
-        remedy = "Train for longer: it has not learned where an answer ends."
-        is_supervised = not evidence.is_reward and not evidence.tasks.rejected
-        return Verdict(
-            "runs on",
-            f"{joined} its answers run on.",
-            remedy if is_supervised else "Fine-tune it on whole answers first.",
-        )
     is_labeller = status.get("forgetting") == "labeller"
-    if "fit_to_training" in status or (is_improving and not is_labeller and status.get("forgetting") != "a lot"):
-        return Verdict("underfit", f"{joined} it has more to learn from this data.", "Train for longer.")
+    is_improving = is_improving and not is_labeller and status.get("forgetting") != "a lot"
+    has_learned_its_rows = status.get("fit_to_training") == "learned"
+    if status.get("fit_to_training") == "not learned" or (
+        (is_out_of_time or is_improving) and not has_learned_its_rows
+    ):
+        remedy = _MORE_TIME if is_out_of_time else "Train for longer."
+        return Verdict("underfit", f"{joined} it has more to learn from this data.", remedy)
+    next_step = _way_to_improve(status, evidence)
+    if outcome == "baseline":  # what it forgot matters only if it is worth keeping
+        to_tell = "Grade it on more data, to tell the two apart." if status["baseline"] == "close" else None
+        return Verdict(outcome, f"{standing}.", next_step or to_tell)
     if status.get("forgetting") == "a lot":
         remedy = "If it is to stay useful beyond this data, train it with replay=True (--replay)."
         if evidence.last_fit.replayed:
             remedy = "Replay was not enough: give it the rows that matter to you, or mix general data in."
-        return Verdict("forgot", f"{joined} it forgot a lot.", remedy if evidence.same_tokens else None)
+        return Verdict("forgot", f"{joined} it forgot a lot.", next_step or (remedy if evidence.same_tokens else None))
     standing += ", and is now a labeller" * is_labeller
-    return Verdict(outcome, f"{standing}.", "Review it on more data." if outcome == "unclear" else None)
+    return Verdict(outcome, f"{standing}.", "Review it on more data." if outcome == "unclear" else next_step)

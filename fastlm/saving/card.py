@@ -93,6 +93,7 @@ def card_blocks(
         "data": _table("Data", facts.data),
         "settings": _table("Settings", facts.settings),
         "validation": _table("Validation", dict(zip(display_names(facts.validation), facts.validation.values()))),
+        "baselines": _table("Baselines with no model", facts.baselines),
         "review": _table("Review", facts.review),
     }
 

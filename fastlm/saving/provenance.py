@@ -51,6 +51,7 @@ class CardFacts:
     data: Figures = field(default_factory=dict)  # the sizes of the splits
     settings: Figures = field(default_factory=dict)
     validation: Figures = field(default_factory=dict)
+    baselines: Figures = field(default_factory=dict)  # on the validation rows
     review: Figures = field(default_factory=dict)
     licence: str | None = None  # the base's
 

@@ -11,7 +11,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from itertools import islice
+from itertools import compress, islice
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from ..data.loader import TokenLoader
 from ..grades.graders import GRADERS, Grader, are_json, exact_match, name_of, suited_grader
 from ..runtime.basics import Options
 from ..runtime.keywords import from_keywords
-from ..runtime.messages import first_few, notice, option
+from ..runtime.messages import first_few, notice
 from ..text.files import FileList, file_digests
 from ..text.labels import Labels
 from ..text.messages import Conversation, split_thought
@@ -100,13 +100,12 @@ class Task:
         if self.grader in GRADERS and not self.is_own_grader:
             return GRADERS[self.grader]
         is_closed = (has_choices or bool(self.labels)) and not self.is_json
-        grader = exact_match if is_closed else suited_grader(references)
-        if self.grader:
-            notice(
-                f"The model was trained with your {self.grader}, which is not saved with it, so this is by "
-                f"{name_of(grader)}. Pass {option('grader')} to use yours."
-            )
-        return grader
+        return exact_match if is_closed else suited_grader(references)
+
+    @property
+    def lost_grader(self) -> str:
+        "The name of the user's own grader of training, for which `grader_for` gives a stand-in; or nothing."
+        return self.grader if self.is_own_grader else ""
 
     def for_base(self) -> "Task":
         "Return the task by which a model that was not tuned here is asked the same."
@@ -116,9 +115,10 @@ class Task:
     def trained_on(self) -> np.ndarray:
         return np.frombuffer(base64.b64decode(self.seen), "<u8")
 
-    def n_trained_on(self, examples: Sequence[Example]) -> int:
-        keys = np.array([tuple(example.keys) for example in examples if example.keys], KEYS)
-        return int(is_among(keys, self.trained_on).sum())
+    def trained_among(self, examples: Sequence[Example]) -> list[int]:
+        "Return the numbers of those `examples` that training had."
+        keys = {i: tuple(example.keys) for i, example in enumerate(examples) if example.keys}
+        return list(compress(keys, is_among(np.array(list(keys.values()), KEYS), self.trained_on)))
 
     def to_dict(self) -> Options:
         return vars(self) | {"spec": self.spec.to_dict(), "files": list(self.files), "labels": asdict(self.labels)}

@@ -12,11 +12,15 @@ from dataclasses import replace
 
 from fastai.callback.core import Callback
 
+from ..data.examples import examples_in
 from ..data.layouts import Layout
+from ..grades.baselines import N_TRAINING_ROWS, baseline_scores
+from ..grades.graders import name_of
 from ..lm.causal_lm import CausalLM
 from ..models.lora import has_adapters
 from ..models.notes import notes_of, source_of
 from ..objectives.identity import description_of
+from ..runtime.devices import fork_rng
 from ..runtime.distributed import world_size
 from ..saving.provenance import Figures
 from .metrics import grader_of
@@ -50,6 +54,17 @@ def unchanged_without_steps(learn: Run) -> Iterator[None]:
     finally:
         if learn.lasting.n_updates == n_updates:
             lm.provenance, source.trained_since, notes.template = provenance, trained_since, template
+
+# %% ../../nbs/train/11_card_record.ipynb #a23c6526
+def _baselines_of(learn: Run) -> Figures:
+    train, valid, task = learn.dls.train.dataset, learn.dls.valid.dataset, learn.lm.task
+    examples = examples_in(valid, 500) if train.kind == "chats" else []
+    if not examples:
+        return {}
+    grader = grader_of(learn) or task.grader_for([example.reference or "" for example in examples])
+    with fork_rng(learn.dls.device):  # a user's grader may draw random numbers
+        scores = baseline_scores(examples, grader, examples_in(train, N_TRAINING_ROWS, shuffled=True), task.labels)
+    return {"measured": f"{name_of(grader)} on {valid.counted(len(examples), 'validation')}"} | scores.mean().to_dict()
 
 # %% ../../nbs/train/11_card_record.ipynb #f25031da
 def _settings_of(learn: Run) -> Figures:
@@ -90,6 +105,8 @@ class CardRecord(Callback):
         lm.training = replace(lm.training, was_chosen=False, ran_out_of_time=False)
         lm.card_facts = replace(lm.card_facts, review={})
         note_training(self.learn)
+        if not self.learn.active_fit.done:
+            lm.card_facts = replace(lm.card_facts, baselines=_baselines_of(self.learn))
 
     def after_validate(self) -> None:
         learn = self.learn

@@ -33,7 +33,7 @@ from ..data.layouts import Batch
 from ..data.loader import TokenLoader
 from ..grades.graders import Grader
 from ..grades.grades import Grades
-from ..lm.causal_lm import CausalLM, ModelLike
+from ..lm.causal_lm import CausalLM, ModelLike, grade_source
 from ..lm.network import Network
 from ..lm.scoring import Scorer
 from ..lm.starting_model import StartingModel
@@ -271,14 +271,15 @@ class Judging(Run):
     def grade(
         self, source: TextSource | TokenLoader | None = None, grader: Grader | None = None, **options: Any
     ) -> Grades:
-        "Grade the answers to `source`, by default the validation set, as `CausalLM.grade` does."
+        "Grade the answers to `source`, by default the validation set, beside baselines that learn from training."
         prepare(self)
         if source is None:
             self.dls.valid.require_text()
         lm, train = self.lm, self.dls.train
         if not lm.task.spec.kind:  # not trained yet, so the loaders say what the columns and the labels are
             lm = lm.with_task(Task(Task.of(train).spec, labels=train.label_set))
-        return lm.grade(self.dls.valid if source is None else source, grader or grader_of(self), **options)
+        source = self.dls.valid if source is None else source
+        return grade_source(lm, source, grader or grader_of(self), options, train.dataset)
 
     def review(
         self,

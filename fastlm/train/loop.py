@@ -57,7 +57,7 @@ def check_fit(learn: Run) -> None:
         Callbacks(learn.cbs).check_monitors()
     for metric in learn.metrics:
         if isinstance(metric, Graded):
-            metric.check(learn.lm)
+            metric.check(learn.lm, learn.dls.valid.dataset)
 
 
 def _check_processes_agree(fit: Fit, train: TokenLoader) -> None:

@@ -21,10 +21,10 @@ from fastcore.foundation import L
 from torch import Tensor
 
 from ..data.examples import examples_in
-from ..data.layouts import IGNORE
+from ..data.layouts import IGNORE, Layout
 from ..data.loader import TokenLoader
 from ..data.report import overlap_of
-from ..grades.graders import Grader, check_grader, name_of
+from ..grades.graders import Grader, check_direction, check_grader, name_of
 from ..grades.grades import with_interval
 from ..grades.intervals import Interval, mean_interval, share_interval
 from ..lm.causal_lm import CausalLM, answerer_of, graded
@@ -33,7 +33,7 @@ from ..objectives.grpo import GRPO
 from ..objectives.next_token import NextToken
 from ..runtime.devices import capabilities, fork_rng
 from ..runtime.distributed import all_gather, all_reduce_sum
-from ..runtime.messages import check_counts, printable
+from ..runtime.messages import check_counts, in_shell, printable
 from ..saving.card import display_names
 from .run import Run
 from .sharding import local_share
@@ -116,10 +116,11 @@ class Graded(Metric):
     def name(self) -> str:
         return name_of(self.grader)
 
-    def check(self, lm: CausalLM) -> None:
-        "Try the options on one token, so that a mistake in them shows before the first step."
+    def check(self, lm: CausalLM, valid: Layout) -> None:
+        "Try the grader on the references and the options on one token, so that a mistake shows before the first step."
         answerer = answerer_of(lm, self.options)
         with fork_rng(lm.model.device):
+            check_direction(self.grader, examples_in(valid, self.n))
             answerer.completions([answerer.prompt_ids("?")], limits=[1])
 
     def reset(self) -> None:
@@ -204,12 +205,16 @@ def validation_line(learn: Run, figures: Mapping[str, float], n_rows: int | None
     parts = [f"validation loss {figures['valid_loss']:.4f}"]
     for metric, name in zip(metrics, display_names(metric.name for metric in metrics)):
         value = figures[metric.name]
+        if name == "perplexity" and valid.dataset.has_turns:  # it says no more than the loss, and nothing of answers
+            continue
         spoken = metric.spoken(value) if isinstance(metric, Graded) else f"{value:.{3 if name == 'perplexity' else 4}f}"
         parts.append(f"{name} {spoken}")
     rows = valid.dataset.counted(len(valid.dataset))
     if n_rows and n_rows < len(valid.dataset):
         rows = f"a sample of {n_rows:,} of the {rows}"
     line = f"{', '.join(parts)} ({rows}, seq_len {valid.seq_len})."
+    if deciding_figure(learn) == "accuracy":
+        line += f" These count tokens; {'`fastlm grade`' if in_shell() else '`grade()`'} counts whole answers."
     is_quick = train.dataset.has_turns or len(train.dataset.stream) < 20_000_000  # a text has to be read through
     if train.corpus is None and is_quick:  # a split of our own making has no overlap
         line += " " + overlap_of(train.dataset, valid.dataset, train.tokenizer).sentence("the validation data")

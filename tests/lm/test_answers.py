@@ -239,8 +239,9 @@ def test_a_grader_of_ones_own_is_remembered_by_name_and_gets_what_it_names(tok, 
     learn.fit_steps(1)
     table.to_json("test.jsonl", orient="records", lines=True)
     assert learn.grade().mean == learn.grade("test.jsonl").mean == 0.25
-    assert load_lm(learn.save_pretrained("model")).grade(table).mean != 0.25
-    assert "trained with your exact_match" in capsys.readouterr().err
+    grades = load_lm(learn.save_pretrained("model")).grade(table)
+    assert grades.mean != 0.25
+    assert "This is fastlm's exact_match, and not your exact_match" in str(grades)
 
 
 def test_the_commands_give_details_and_lift_the_labels(tuned, capsys):

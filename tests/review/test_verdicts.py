@@ -3,11 +3,12 @@
 import random
 import re
 import textwrap
+import time
 from functools import partial
 
 import pytest
 import torch
-from fastai.text.all import SaveModelCallback
+from fastai.text.all import Callback, SaveModelCallback
 from helpers import TEXT, WORDS, config, write
 
 from fastlm import GRPO, CausalLMDataLoaders, causal_lm_learner, load_lm, train_tokenizer
@@ -187,7 +188,7 @@ def test_never_stopping_and_long_answers_that_do(bases, seed):
     learn.dls = CausalLMDataLoaders.from_chats(records(rng, 60, story), learn.tokenizer, valid_pct=0.3)
     review = learn.review(base=False)
     assert review.stopped == 0
-    assert any("run on" in sentence for sentence in review.findings)
+    assert "of the model's answers were cut at the review's limit" in review.scope
 
 
 def test_a_second_stage_is_compared_with_the_first(bases, seed):
@@ -215,7 +216,7 @@ def test_preferences_and_a_reward_that_only_made_answers_longer(bases, seed):
     ]
     learn = causal_lm_learner(CausalLMDataLoaders.from_preferences(pairs, base, valid_pct=0.3, seed=seed))
     learn.fit_steps(8, 5e-4)
-    check(learn.review(), "only length", ["Train"])
+    assert re.search(r"Its \d+ answers are longer", " ".join(learn.review().findings))
     prompts = CausalLMDataLoaders.from_prompts(
         [each["question"] for each in pairs], base, valid_pct=0.3, bs=4, seed=seed
     )
@@ -232,7 +233,7 @@ def test_a_model_that_can_only_guess_is_not_flattered_by_near_copies(bases, seed
         {"question": question + end, "answer": label} for question, label in labelled for end in ("", " ", ".", "?")
     ]
     learn = causal_lm_learner(CausalLMDataLoaders.from_chats(rows, bases / "chat", valid_pct=0.3, seed=seed))
-    learn.fit_steps(300, 1e-2)
+    learn.fit_steps(400, 4e-3)
     assert learn.grade(learn.dls.train).mean > 0.6
     assert learn.grade().mean < 0.45
 
@@ -242,8 +243,8 @@ def test_a_labeller_is_called_that(bases, seed):
     learn = on_chats(bases / "chat", seed, ANIMALS.get, constructor=from_labels)
     learn.fit_steps(120, 1e-2, valid_every=60)
     review = learn.review()
-    check(review, "better", ["forgot|for longer"])
-    assert "labeller" in review.verdict
+    check(review, "better, baseline", ["forgot|for longer"])  # the first word decides, so a classifier is nearly right
+    assert "fine for a labeller" in " ".join(review.findings)
     one_of_each = {example.reference: example.question for example in examples_in(learn.dls.valid_ds)}
     rows = [{"question": question, "answer": label} for label, question in one_of_each.items()]
     assert "labeller" in " ".join(learn.review(rows).findings)
@@ -265,7 +266,7 @@ def test_what_is_copied_from_the_prompt_is_no_reciting(bases, seed):
     rng = random.Random(seed)
     rows = [{"question": (text := words(rng, 3)), "answer": {"the words": text}} for _ in range(46)]
     learn = causal_lm_learner(CausalLMDataLoaders.from_chats(rows[:16], bases / "chat", rows[16:], seed=seed))
-    learn.fit_steps(120, 1e-2)
+    learn.fit_steps(200, 5e-3)
     assert learn.grade(learn.dls.train).mean > 0.9
     assert "recites" not in " ".join(learn.review().findings)
 
@@ -277,3 +278,36 @@ def test_the_command_sees_a_run_that_is_past_its_best(bases, seed, capsys):
     assert main(f"train corpus --out out {flags}".split()) == 0
     assert main(f"review out corpus --base {bases / 'text'}".split()) == 0
     assert "and has risen to" in capsys.readouterr().out
+
+
+def test_a_labeller_that_only_knows_the_commonest_label_is_not_praised(bases, seed):
+    rng = random.Random(seed)
+    rows = [{"text": words(rng, 5), "label": "dog" if i % 20 == 0 else "cat"} for i in range(300)]
+    learn = causal_lm_learner(CausalLMDataLoaders.from_labels(rows[:200], bases / "chat", rows[200:], seed=seed))
+    learn.fit_steps(30, 3e-3)
+    review = learn.review()
+    check(review, "baseline, collapsed", ["is better|is now a labeller|Next"])
+    assert review.verdict.startswith("It does not beat a baseline with no model (commonest answer 0.950, this model")
+
+
+def test_the_next_step_is_the_baseline_or_the_wrong_labels(bases, seed):
+    from_labels = partial(CausalLMDataLoaders.from_labels, label_col="answer")
+    rng = random.Random(seed)
+    for share_wrong, advice in [(0, "Use the baseline, TF-IDF classifier"), (0.15, "Read the labels in doubt")]:
+
+        def label(animal, share_wrong=share_wrong):
+            return rng.choice([*ANIMALS]) if rng.random() < share_wrong else animal
+
+        rows = [
+            row | {"question": f"{row['question'].split()[0]} {i}"} for i, row in enumerate(records(rng, 200, label))
+        ]
+        learn = causal_lm_learner(from_labels(rows, bases / "chat", valid_pct=0.2, seed=seed))
+        learn.fit_steps(60, 5e-3)
+        assert learn.review().next_step.startswith(advice)
+
+
+def test_a_run_that_the_clock_cut_is_given_more_time(bases, seed, monkeypatch):
+    learn, now = on_random_text(bases / "chat", seed, 400), [0.0]
+    monkeypatch.setattr(time, "perf_counter", lambda: now.append(now[-1] + 1e-6) or now[-1])
+    learn.fine_tune(minutes=0.5, cbs=Callback(after_step=lambda _: now.append(now[-1] + 1)))
+    assert learn.review().next_step == "Give it more time."
