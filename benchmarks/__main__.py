@@ -47,6 +47,7 @@ ALL = [
     recipes.nanogpt,
     scaling.sampled_softmax,
     scaling.four_bits,
+    scaling.host_memory,
     scaling.sharding,
 ]
 

@@ -1,6 +1,12 @@
 """What the options for larger jobs gain and cost: the sampled softmax, four bits and sharding."""
 
-from functools import partial
+import gc
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +51,65 @@ def four_bits(data: str, repeats: int) -> None:
             quantize or "fp32",
             run("scaling.memory_of_a_fit", data=data, model="openai-community/gpt2-medium", lora=8, quantize=quantize),
         )
+
+
+def host_memory(data: str, repeats: int) -> None:
+    "the host's peak memory while a model of 3B random weights is loaded in four bits, tuned, saved and opened again"
+    with tempfile.TemporaryDirectory() as folder:
+        run("scaling.random_model", folder=folder)
+        stages = run("scaling.life_of_a_model", data=data, folder=folder)["stages"]
+    table(["", "peak private MB", "seconds"], [[name, *figures] for name, figures in stages.items()])
+
+
+def random_model(folder: str) -> dict[str, float]:
+    "Save random weights in the shape of Llama 3.2 3B, in bf16. Its layers are all the same, which is quicker."
+    import torch
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+    shape = {"hidden_size": 3072, "intermediate_size": 8192, "num_attention_heads": 24, "num_key_value_heads": 8}
+    with torch.device("meta"):
+        config = LlamaConfig(vocab_size=128_256, num_hidden_layers=28, tie_word_embeddings=True, **shape)
+        model = LlamaForCausalLM(config).bfloat16()
+    values = cache(lambda shape: (0.02 * torch.randn(shape)).bfloat16())
+    weights = {name: values(p.shape).clone() for name, p in model.named_parameters()}
+    model.save_pretrained(Path(folder, "base"), state_dict=weights)
+    AutoTokenizer.from_pretrained("distilgpt2").save_pretrained(Path(folder, "base"))
+    return {}
+
+
+def life_of_a_model(data: str, folder: str) -> dict[str, object]:
+    "The peak of each stage. Private memory leaves out the pages of mapped files, which the system can drop."
+    import psutil
+
+    from fastlm import CausalLMDataLoaders, causal_lm_learner, load_lm
+
+    @contextmanager
+    def stage(name: str) -> Iterator[None]:
+        def watch() -> None:
+            while not done.wait(0.02):
+                memory = psutil.Process().memory_info()
+                sizes.append((memory.rss - memory.shared) / 1e6)
+
+        sizes, done, start = [0.0], threading.Event(), time.perf_counter()
+        threading.Thread(target=watch, daemon=True).start()
+        yield
+        done.set()
+        stages[name] = max(sizes), time.perf_counter() - start
+
+    stages: dict[str, tuple[float, float]] = {}
+    base, text = Path(folder, "base"), Path(data, "tinyshakespeare.txt").read_text()[:2000]
+    dls = CausalLMDataLoaders.from_texts([text], base, valid_pct=0, bs=1, seq_len=16)
+    with stage("load in four bits"):
+        learn = causal_lm_learner(dls, lora=8, quantize="4bit")
+    with stage("one step"):
+        learn.fit_steps(1)
+    with stage("save merged"):
+        out = learn.save_pretrained(Path(folder, "out"))
+    del learn
+    gc.collect()
+    with stage("open in bf16"):
+        load_lm(out, dtype="bf16")
+    return {"stages": stages}
 
 
 def sharding(data: str, repeats: int) -> None:

@@ -31,7 +31,7 @@ def given(args: Namespace, *names: str) -> Options:
 
 
 def named_lm(args: Namespace) -> CausalLM:
-    return load_lm(args.model, **given(args, "dtype"))
+    return load_lm(args.model, **given(args, "dtype", "quantize"))
 
 
 def named_grader(name: str) -> Grader:

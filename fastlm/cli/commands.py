@@ -7,6 +7,7 @@ __all__ = ['COMMANDS', 'demo_texts', 'run_demo', 'evaluate', 'review', 'grade', 
            'demo']
 
 # %% ../../nbs/cli/07_commands.ipynb #45bba0a2
+import gc
 import json
 import sys
 from argparse import Namespace
@@ -170,7 +171,7 @@ def review(args: Namespace) -> None:
     name = args.base or (source_of(lm.model).name if has_adapters(lm.model) else lm.origin.base)
     if not name and (lm.origin.parent is not None or not lm.origin.from_scratch):
         raise InputError(f"{args.model} does not say which model it was tuned from. Pass {option('base')}.")
-    base = named_base(name, **given(args, "dtype")) if name else None
+    base = named_base(name, **given(args, "dtype", "quantize")) if name else None
     result = review_of(_subject(lm, args), base, args.prompt, args.grader and named_grader(args.grader))
     if args.html:
         result.save(args.html)
@@ -190,9 +191,12 @@ def grade(args: Namespace) -> None:
     if args.out:
         write_table(grades.table, args.out)  # now, in case the base fails
     if args.base:
-        base = load_lm(args.base, **given(args, "dtype"))
+        task = lm.task
+        del lm  # the card may have room for only one of the two
+        gc.collect()
+        base = load_lm(args.base, **given(args, "dtype", "quantize"))
         if not base.task.spec.kind:  # it was not tuned here, and is asked as the tuned one is
-            base = base.with_task(lm.task.for_base())
+            base = base.with_task(task.for_base())
         change = grades.versus(base.grade(args.data, grader or GRADERS[grades.grader], **options))
         if args.out:
             write_table(change.table, args.out)

@@ -215,6 +215,7 @@ _MODEL = "a hub name, a folder, a checkpoint or a GGUF file"
 def _add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
     parser.add_argument("--dtype", choices=["fp32", "fp16", "bf16"], help="default: fp32 on a CPU, as stored on a GPU")
+    parser.add_argument("--quantize", choices=["4bit"], help="hold the model in four bits")
 
 
 def _add_sampling(parser: argparse.ArgumentParser, max_new_tokens: int = 100, temperature: float = 0.8) -> None:

@@ -7,6 +7,7 @@ __all__ = ['ATTENTION', 'attention', 'implementation', 'no_padding', 'unpadded_h
 
 # %% ../../nbs/kernels/05_attention.ipynb #4178e049
 from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,7 @@ from ..models.modes import eval_mode, quiet_transformers
 from ..models.parts import Model, n_rows, unwrap_peft
 from ..runtime.basics import Context
 from ..runtime.devices import capabilities
+from ..runtime.messages import notice
 
 # %% ../../nbs/kernels/05_attention.ipynb #3c7ab972
 def _weights(q: Tensor, k: Tensor, masks: Masks | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -204,12 +206,21 @@ def unpadded_hidden(model: Model, ids: Tensor, packing: Packing) -> Tensor | Non
     return packing.rows(out.last_hidden_state)
 
 # %% ../../nbs/kernels/05_attention.ipynb #85ec4c20
+@contextmanager
+def _probing(model: Model) -> Iterator[None]:
+    "Run `model` as exactly as its weights allow: without autocast, if they are all in fp32."
+    is_fp32 = all(p.dtype == torch.float32 for p in model.parameters())
+    exactly = torch.autocast(model.device.type, enabled=False) if is_fp32 else nullcontext()
+    with eval_mode(model), quiet_transformers(), exactly:
+        yield
+
+
 def _leaks(model: Model, ids: Tensor, lengths: Tensor, hidden: Tensor) -> bool:
     "Return whether a row changes with the end of the one before it. In half precision a tolerance could hide that."
     changed = ids.clone()
     # The same tokens in another order, so that experts get batches of much the same size.
     changed[0, 2:4], changed[1, 3:] = ids[0, 2:4].flip(0), ids[1, 3:].flip(0)
-    with eval_mode(model), quiet_transformers():
+    with _probing(model):
         again = unpadded_hidden(model, changed, pack(changed.cpu(), lengths, ids.device))
     assert again is not None
     return bool((again - hidden)[1:, :3].abs().max() > 1e-5 * hidden.abs().max())
@@ -222,7 +233,7 @@ def can_unpad(model: Model) -> bool:
     ids = torch.tensor([[1, 2, 3, 4, 0, 0], [1, 2, 5, 6, 7, 8], [9, 3, 1, 0, 0, 0]], device=model.device)
     ids = (ids + n_rows(model) // 2) % n_rows(model)  # the first ids are often markers, which round seven times worse
     lengths = torch.tensor([4, 6, 3])
-    with eval_mode(model), quiet_transformers():
+    with _probing(model):
         plain = unwrap_peft(model).base_model(input_ids=ids, use_cache=False).last_hidden_state
         in_fp32 = plain.dtype == torch.float32 and not torch.is_autocast_enabled(ids.device.type)
         try:
@@ -231,6 +242,10 @@ def can_unpad(model: Model) -> bool:
             return False
     assert ours is not None
     real = torch.arange(6) < lengths[:, None]
-    error = (ours - plain).abs().amax(-1).cpu()[real].max()
-    close = error < (1e-4 if in_fp32 else 0.03) * plain.abs().max().cpu()
-    return bool(close) and not _leaks(model, ids, lengths, ours)
+    if _leaks(model, ids, lengths, ours):
+        return False
+    found, wanted = ours.float().cpu()[real], plain.float().cpu()[real]
+    error = float((found - wanted).norm() / wanted.norm())
+    if not in_fp32 and error >= 0.05:  # that may be rounding, and so the speed may be lost for nothing
+        notice(f"Rows keep their padding, which is slower: without it, this model's output changes by {error:.0%}.")
+    return error < (1e-4 if in_fp32 else 0.05)

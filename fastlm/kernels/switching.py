@@ -20,7 +20,7 @@ from .dropout import dropout
 from .layers import Gelu, cpu_linear, is_rms_norm, rms_norm
 from ..models.modes import quiet_transformers
 from ..models.parts import Model, input_device, is_wrapper, unwrap_peft
-from ..runtime.devices import capabilities
+from ..runtime.devices import capabilities, device_settings
 
 # %% ../../nbs/kernels/07_switching.ipynb #79c453d0
 def _faster_forward(module: nn.Module, on_cpu: bool) -> Callable[[Tensor], Tensor] | None:
@@ -40,6 +40,7 @@ def faster_layers(model: Model) -> Iterator[None]:
     "Run `model` with our layers and dropout."
     on_cpu = input_device(model).type == "cpu"
     with ExitStack() as undo:
+        undo.enter_context(device_settings(input_device(model)))
         for module in list(model.modules()):
             for name, child in list(module.named_children()):
                 if type(child) in (NewGELUActivation, FastGELUActivation):
@@ -70,7 +71,9 @@ def faster_kernels(model: Model, compiled: bool = False) -> Iterator[None]:
     on_cpu = input_device(base).type == "cpu"
     capabilities(input_device(base))  # found now, and not inside a compiled graph
     with ExitStack() as undo:
-        if not compiled:
+        if compiled:
+            undo.enter_context(device_settings(input_device(base)))
+        else:
             undo.enter_context(faster_layers(base))
             _switched.add(base)
             undo.callback(_switched.discard, base)

@@ -260,7 +260,8 @@ class Decoder(Generator):
         logits = cached.prefill([list(ids[n_shared:]) for ids in prompts])
         places = [prompts.index(tuple(row.ids)) for row in rows]  # of each row in the cache
         logits, few = logits[places], min(len(rows) // 6, 16) if more_batches else 0
-        history = cached.history()[places]
+        is_penalised = any(isinstance(step, RepetitionPenaltyLogitsProcessor) for step in self.processors)
+        history = (cached.history() if is_penalised else cached.ids)[places]  # no other processor reads it
         while True:
             for row, token, logprob in zip(rows, *self._next_tokens(rows, logits, history)):
                 self.extend(row, [token], [logprob])
@@ -273,7 +274,7 @@ class Decoder(Generator):
                 cached.select(kept)
             rows, places = [rows[i] for i in going], list(range(len(going)))
             logits = self._feed(cached, rows, room)
-            history = cached.history()
+            history = cached.history() if is_penalised else cached.ids
 
     def _feed(self, cached: KVCache, rows: list[Completion], room: int) -> Tensor:
         "Feed each row its last token and up to `room` forced ones, and return the next-token logits."

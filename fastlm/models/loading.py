@@ -6,6 +6,8 @@
 __all__ = ['check_config', 'check_causal', 'auto_class', 'open_model']
 
 # %% ../../nbs/models/08_loading.ipynb #88a54067
+import copy
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -66,8 +68,13 @@ def auto_class(config: PretrainedConfig) -> Any:
     return AutoModelForImageTextToText if only_with_images else AutoModelForCausalLM
 
 
-def open_model(name: str | Path, options: Options) -> Model:
-    "Return the checkpoint at `name`."
+def _without_weights(config: PretrainedConfig, trust_remote_code: bool) -> Model:
+    with torch.device("meta"):
+        return auto_class(config).from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code)
+
+
+def open_model(name: str | Path, options: Options, prepare: Callable[[Model], Options] | None = None) -> Model:
+    "Return the checkpoint at `name`. `prepare` first sees it without its weights, and returns further options."
     name, options = locate(name), {"trust_remote_code": False, "use_kernels": False} | options
     options.setdefault("dtype", options.pop("torch_dtype", torch.float32))
     options["dtype"] = DTYPES.get(options["dtype"], options["dtype"])
@@ -92,6 +99,8 @@ def open_model(name: str | Path, options: Options) -> Model:
             raise _not_causal(name, f"it is a {config.model_type}")
         if getattr(config.get_text_config(), "attn_logit_softcapping", None):
             options.setdefault("attn_implementation", "eager")  # SDPA would leave the cap out
+        if prepare and "quantization_config" not in options | vars(config):
+            options |= prepare(_without_weights(config, options["trust_remote_code"]))
         try:
             model, report = auto.from_pretrained(name, output_loading_info=True, **options)
         except SafetensorError as error:

@@ -26,12 +26,12 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PretrainedConfig, PreTrainedTokenizerFast
 
 from ..models.lora import merged_weights, stays_tied
-from ..models.modes import quiet_transformers
+from ..models.modes import DTYPES, quiet_transformers
 from ..models.parts import Model, is_wrapper, unwrap_peft
 from ..models.placing import Placement
 from ..models.vocabulary import add_stop_id, stop_ids
 from ..runtime.basics import Options
-from ..runtime.devices import fork_rng
+from ..runtime.devices import capabilities, fork_rng
 from ..runtime.distributed import has_shards, rank
 from ..runtime.messages import InputError, import_extra, not_found, notice, option, printable
 from ..runtime.writing import atomic_write, set_aside_unless_ours, unused_name, write_errors
@@ -260,7 +260,9 @@ def open_gguf(path: Path, placement: Placement) -> tuple[Model, Tokenizer, Prove
         reader = import_extra("gguf", "gguf").GGUFReader(path)
     except (ValueError, IndexError) as error:
         raise InputError(f"{path} is no whole GGUF file ({error}). Write or download it again.") from None
-    dtype = placement.dtype or torch.float32
+    able = capabilities(placement.device)
+    is_rounded = any(tensor.tensor_type.name != "F32" for tensor in reader.tensors)
+    dtype = placement.dtype or DTYPES[able.half_formats[0] if is_rounded and able.half_by_default else "fp32"]
     if SETTINGS_KEY not in reader.fields:
         with quiet_transformers():
             model = AutoModelForCausalLM.from_pretrained(

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['write_settings', 'check_adapter', 'saved_provenance', 'saved_size', 'save_folder', 'is_adapter_folder',
-           'open_checkpoint', 'open_saved', 'load_adapters']
+           'in_four_bits', 'open_checkpoint', 'open_saved', 'load_adapters']
 
 # %% ../../nbs/saving/05_pretrained.ipynb #dd7e24f6
 import copy
@@ -12,7 +12,7 @@ import json
 import os
 import shutil
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -102,6 +102,12 @@ def _cast(weights: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> Iterator
         yield name, rounded
 
 
+def _merged_dtype(base: Model) -> torch.dtype:
+    "Return the format that `base` was stored in, if it is held in half precision or four bits; else fp32."
+    is_small = is_quantized(base) or any(p.dtype in (torch.float16, torch.bfloat16) for p in base.parameters())
+    return (base.config.dtype if is_small else None) or torch.float32
+
+
 def _write_model(model: Model, folder: Path, dtype: torch.dtype | None) -> None:
     base = unwrap_peft(model)
     if base.config.model_type == "gpt2":
@@ -113,15 +119,15 @@ def _write_model(model: Model, folder: Path, dtype: torch.dtype | None) -> None:
         with temporary_attrs(base, generation_config=GenerationConfig()):
             base.save_pretrained(folder)
         return
-    config = copy.deepcopy(base.config)
+    config, dtype = copy.deepcopy(base.config), dtype or _merged_dtype(base)
     vars(config).pop("quantization_config", None)  # the merged weights are plain
     config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = stays_tied(base)
     kind = next(kind for kind in type(base).__mro__ if not hasattr(kind, "unshard"))  # FSDP makes a subclass
     with torch.device("meta"):
-        empty = kind(config).to(dtype or torch.float32)
+        empty = kind(config).to(dtype)
     empty.generation_config = GenerationConfig()
     write_in_groups(
-        _cast(merged_weights(base), dtype or torch.float32),
+        _cast(merged_weights(base), dtype),
         folder / "model.safetensors",
         lambda group: empty.save_pretrained(folder, state_dict=group, max_shard_size="1000GB"),
     )
@@ -183,8 +189,9 @@ def _unmap(model: Model, folder: Path) -> None:
 
 def saved_size(model: Model, adapter_only: bool, dtype: str | None) -> int:
     "Return about how many bytes the weights will take."
+    usual = torch.float32 if adapter_only else _merged_dtype(unwrap_peft(model))
     n_weights = unwrap_peft(model).num_parameters(only_trainable=adapter_only)
-    return n_weights * DTYPES[dtype or "fp32"].itemsize
+    return n_weights * (DTYPES[dtype] if dtype else usual).itemsize
 
 
 def save_folder(
@@ -195,8 +202,12 @@ def save_folder(
     adapter_only: bool,
     dtype: str | None = None,
     name: str | None = None,
+    write_more: Callable[[Path], None] | None = None,
 ) -> None:
-    "Save in `folder`, which the card calls `name`. Of the processes of a job, the first one writes."
+    """Save in `folder`, which the card calls `name`. Of the processes of a job, the first one writes.
+
+    `write_more` may add files to those of a whole model.
+    """
     if dtype not in (None, *DTYPES):
         raise InputError(f"{option('dtype')} is 'fp32', 'fp16' or 'bf16', not {dtype!r}.")
     if adapter_only:
@@ -215,6 +226,8 @@ def save_folder(
             notes["base"] = _write_adapter(model, staging, folder, DTYPES.get(dtype or ""))
         else:
             _write_model(model, staging, DTYPES.get(dtype or ""))
+            if write_more:
+                write_more(staging)
         write_settings(model, tokenizer, staging, provenance.task.has_one_answer)
         _copy_companions(model, tokenizer, staging)
         notes["provenance"] = replace(provenance, card_facts=facts).to_dict()
@@ -229,7 +242,7 @@ def is_adapter_folder(name: str) -> bool:
     return Path(name, "adapter_config.json").exists() and not Path(name, "config.json").exists()
 
 
-def _open_base(folder: Path, options: Options) -> Model:
+def _open_base(folder: Path, options: Options, placement: Placement | None) -> Model:
     config = import_peft().PeftConfig.from_pretrained(str(folder))
     named, known = config.base_model_name_or_path, read_record(folder).get("base", {})
     beside = folder / known["path"] if known.get("path") else folder.absolute().parent / named
@@ -242,7 +255,7 @@ def _open_base(folder: Path, options: Options) -> Model:
             "Put it back, or name its new place in adapter_config.json."
         )
     for name in dict.fromkeys(places):
-        model = open_checkpoint(name, {"revision": config.revision} | options)
+        model = open_checkpoint(name, {"revision": config.revision} | options, placement)
         if "sample" not in known or same_weights(known["sample"], source_of(model).sample):  # another tool keeps none
             return model
     raise InputError(
@@ -251,8 +264,14 @@ def _open_base(folder: Path, options: Options) -> Model:
     )
 
 
-def open_checkpoint(name: str, options: Options) -> Model:
-    model = open_model(name, options)
+def in_four_bits(placement: Placement) -> Placement:
+    "Return `placement` with four bits. A CPU computes in fp32 with them, unless another format was named."
+    dtype = placement.dtype or (torch.float32 if placement.device.type == "cpu" else None)
+    return replace(placement, dtype=dtype, four_bits=True)
+
+
+def open_checkpoint(name: str, options: Options, placement: Placement | None) -> Model:
+    model = open_model(name, options, placement.prepare if placement else None)
     source_of(model).revision = options.get("revision")
     return model
 
@@ -261,11 +280,12 @@ def open_saved(name: str | Path, options: Options, placement: Placement | None =
     "Return the checkpoint at `name`, or the base of the adapter there, and the past of what `name` holds."
     name = locate(name)
     if is_adapter_folder(name) and read_record(Path(name)).get("base", {}).get("quantized"):  # as it trained
-        placement = placement or Placement(best_device())
-        on_cpu = placement.device.type == "cpu"
-        placement = Placement(placement.device, placement.dtype or (torch.float32 if on_cpu else None), four_bits=True)
+        placement = in_four_bits(placement or Placement(best_device()))
     options = placement.options(options) if placement else options
-    model = _open_base(Path(name), options) if is_adapter_folder(name) else open_checkpoint(name, options)
+    if is_adapter_folder(name):
+        model = _open_base(Path(name), options, placement)
+    else:
+        model = open_checkpoint(name, options, placement)
     if placement:
         place(model, placement)
     provenance = saved_provenance(Path(name))

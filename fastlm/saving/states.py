@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['GROUP_BYTES', 'STATE_FORMAT', 'write_in_groups', 'DamagedState', 'to_builtins', 'write_state', 'check_storable',
-           'check_format', 'peek', 'read_state', 'map_leaves', 'save_shards', 'load_shards']
+           'check_format', 'checksum_in', 'peek', 'read_state', 'map_leaves', 'save_shards', 'load_shards']
 
 # %% ../../nbs/saving/01_states.ipynb #d216dcec
 import importlib
@@ -13,6 +13,7 @@ import shutil
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -148,17 +149,30 @@ def check_format(version: int, path: object) -> None:
         raise InputError(f"{path} has format {version}, and this fastlm reads up to {STATE_FORMAT}. Upgrade fastlm.")
 
 
+def checksum_in(path: Path) -> str | None:
+    "Return the checksum that the state in `path` has for itself, or None if there is no such file."
+    with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
+        return file.metadata().get("crc")
+    return None
+
+
 def peek(path: Path, key: str) -> Any:
     "Return the entry `key` of a state, which must hold no tensors, without reading or checking the rest."
     with safe_open(path, "pt") as file:
         return _unflatten(dict(json.loads(file.metadata()["structure"])["dict"])[key], {})
 
 
+def _mapped(tensor: Tensor) -> Tensor:
+    "Copy a small `tensor` out of its file, so that whatever keeps it does not keep the file open."
+    return tensor if tensor.nbytes > 1 << 20 else tensor.clone()
+
+
 def read_state(path: Path) -> Options:
+    "Return the state in `path`. Its large tensors are mapped from the file, so copy those that are to last."
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata()
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}
+            tensors = {name: _mapped(file.get_tensor(name)) for name in file.keys()}
         version = int(metadata["fastlm_checkpoint"])
         whole = metadata.get("crc") == _checksum(metadata.get("structure", ""), tensors)
     except (SafetensorError, KeyError, TypeError, ValueError) as error:

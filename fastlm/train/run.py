@@ -19,6 +19,7 @@ from ..data.loader import TokenLoader
 from ..lm.causal_lm import CausalLM
 from ..lm.network import Network, Prediction
 from ..lm.starting_model import StartingModel
+from ..models.lora import AddedRows
 from ..objectives.dpo import Reference
 from ..objectives.next_token import NextToken
 from ..objectives.objective import Objective
@@ -41,6 +42,7 @@ class Lasting:
     reference: Reference = field(default_factory=Reference)
     train_budget: TokenBudget = field(default_factory=TokenBudget)
     valid_limit: BatchLimit = field(default_factory=BatchLimit)
+    unused_rows: AddedRows | None = None  # of added tokens that no row has, and that an earlier release trained
     n_updates: int = 0  # of the weights, in the fits that have ended
 
 # %% ../../nbs/train/08_run.ipynb #6df1f09d

@@ -24,6 +24,7 @@ from fastlm.runtime.distributed import (
     all_gather,
     has_shards,
     init_distributed,
+    is_sharded,
     process_mesh,
     rank,
     replicated,
@@ -32,8 +33,16 @@ from fastlm.runtime.distributed import (
 from ..runtime.messages import InputError, notice, option
 
 # %% ../../nbs/train/04_sharding.ipynb #aa8c20d3
+def _move_whole_tensors(module: nn.Module, device: torch.device) -> None:
+    "Put what is not yet sharded of `module` on `device`, with its weights in fp32 and those of the first process."
+    for tensor in module.state_dict(keep_vars=True).values():
+        if not is_sharded(tensor):
+            tensor.data = tensor.data.to(device, torch.float32 if isinstance(tensor, nn.Parameter) else tensor.dtype)
+            dist.broadcast(tensor.data, 0)  # a new model differs from process to process
+
+
 def shard_model(model: Model, device: torch.device) -> None:
-    "Split `model` over the processes, if there are several."
+    "Split `model` over the processes, if there are several. No more than one whole block is on `device` at a time."
     init_distributed(device)
     if world_size() == 1:
         notice(f"{option('shard', True)} does nothing in one process. Launch several with torchrun.")
@@ -42,12 +51,10 @@ def shard_model(model: Model, device: torch.device) -> None:
         raise InputError(f"Sharding is for full fine-tuning. Leave out {option('shard')} or {option('lora')}.")
     from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method  # these take a second to import
 
-    for tensor in model.state_dict().values():  # a new model differs from process to process
-        dist.broadcast(tensor, 0)
     mesh = process_mesh(device)
-    for block in blocks_of(model):
-        fully_shard(block, mesh=mesh)
-    fully_shard(model, mesh=mesh)
+    for part in [*blocks_of(model), model]:
+        _move_whole_tensors(part, device)
+        fully_shard(part, mesh=mesh)
     model.with_weights = MethodType(lambda _, work: work(), model)
     register_fsdp_forward_method(model, "with_weights")
 

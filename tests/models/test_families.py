@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from helpers import LINES, TEXT, Gradients, config, learner, loaders, plain_loss
 
 from fastlm import CausalLMDataLoaders, causal_lm_learner, load_lm
 from fastlm.models.placing import import_bitsandbytes
+from fastlm.runtime.devices import CAPABILITIES, capabilities
 from fastlm.runtime.messages import FastlmWarning
 from fastlm.train.parts import needs_logits
 from tests.tokens.test_chats import CHATML, FAQ, chats
@@ -167,6 +169,20 @@ def test_a_checkpoint_that_was_published_in_four_bits_saves_as_a_plain_folder(to
     learn.fit_steps(2)
     assert "quantization_config" not in json.loads((learn.save_pretrained("out") / "config.json").read_text())
     assert load_lm("out").evaluate(TEXT[:99]).loss == pytest.approx(learn.evaluate(TEXT[:99]).loss, abs=0.01)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+def test_where_files_are_not_mapped_a_base_is_rounded_as_it_is_read(tok, name, monkeypatch):
+    sizes = {"n_embd": 64} if name == "gpt2" else {"hidden_size": 64, "intermediate_size": 64}
+    base = learner(loaders(tok), name, sizes | {"initializer_range": 0.2}).save_pretrained("base")
+    mapped = load_lm(base, quantize="4bit", device="cpu").evaluate(TEXT[:99]).loss
+    monkeypatch.setitem(CAPABILITIES, "cpu", replace(capabilities(torch.device("cpu")), maps_files=False))
+    monkeypatch.setattr("fastlm.models.placing.to_4bit", lambda *_: pytest.fail("it was read whole first"))
+    learn = causal_lm_learner(loaders(tok, device="cpu"), base, lora=2, quantize="4bit")
+    assert learn.evaluate(TEXT[:99]).loss == pytest.approx(mapped, abs=0.01)
+    learn.fit_steps(2, 1e-2)
+    saved = load_lm(learn.save_pretrained("out"))
+    assert saved.evaluate(TEXT[:99]).loss == pytest.approx(learn.evaluate(TEXT[:99]).loss, abs=0.01)
 
 
 def test_lora_learns_an_end_of_turn_that_was_one_of_many_reserved_rows(tok):

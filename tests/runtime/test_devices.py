@@ -47,7 +47,8 @@ def test_every_path_runs_on_a_simulated_accelerator():
     assert results["operations"]["ours"] < results["operations"]["plain"]
     assert results["roomy"]["copies"] < 0.1  # figures, and no weights
     assert 1 <= results["tight"]["copies"] < 1.1 + results["tight"]["validations"]  # the start, and each better one
-    assert results["token of many rows"] == results["token"] and results["token"]["operations"]
+    for figure in ("waits", "copies", "operations"):
+        assert results["token of many rows"][figure] == results["token"][figure] > 0
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, lambda _: RuntimeError("MPS backend out of memory")])

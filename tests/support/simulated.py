@@ -1,10 +1,11 @@
 """An accelerator written in Python, for finding device faults without one.
 
-Its tensors keep their values on the CPU. It refuses to mix devices, as CUDA does, and counts its operations, the
-copies to it, the bytes that leave it, and each time that the host would have to wait for it. Importing this file
-changes torch for good, so only `simulated_job.py` does.
+Its tensors keep their values on the CPU. As CUDA does, it refuses to mix devices, and raises when its memory is full.
+It counts its operations, the copies to it, the bytes that leave it, and each time that the host would have to wait for
+it. Importing this file changes torch for good, so only the jobs beside it do.
 """
 
+import weakref
 from collections import Counter
 
 import torch
@@ -18,8 +19,35 @@ counts = Counter()
 
 
 class Backend:
+    "The device's module, as `torch.cuda` is CUDA's."
+
+    total, share, n_cards = 1 << 40, 1.0, 1
+    held = {}  # the bytes of each storage that is alive
+
+    def hold(self, storage):
+        if id(storage) in self.held:
+            return
+        if self.total < 1 << 40 and self.memory_allocated() + storage.nbytes() > self.share * self.total:
+            raise torch.OutOfMemoryError("The simulated device is out of memory")
+        self.held[id(storage)] = storage.nbytes()
+        weakref.finalize(storage, self.held.pop, id(storage))
+
+    def memory_allocated(self, device=None):
+        return sum(list(self.held.values()))
+
+    memory_reserved = memory_allocated
+
+    def mem_get_info(self, device=None):
+        return self.total - self.memory_allocated(), self.total
+
+    def get_per_process_memory_fraction(self, device=None):
+        return self.share
+
+    def set_per_process_memory_fraction(self, share, device=None):
+        self.share = share
+
     def __getattr__(self, name):
-        answers = {"is_initialized": True, "is_available": True, "current_device": 0, "device_count": 1}
+        answers = {"is_initialized": True, "is_available": True, "current_device": 0, "device_count": self.n_cards}
         answers |= {"_is_in_bad_fork": False, "get_amp_supported_dtype": [torch.float16, torch.bfloat16]}
         if name in answers or name in ("synchronize", "empty_cache", "manual_seed_all"):
             return lambda *_: answers.get(name)
@@ -35,7 +63,8 @@ class Backend:
         torch.set_rng_state(state)
 
 
-_setup_privateuseone_for_python_backend("sim", Backend())
+card = Backend()
+_setup_privateuseone_for_python_backend("sim", card)
 DEVICE = torch.device("sim", 0)
 
 
@@ -47,6 +76,7 @@ class OnDevice(torch.Tensor):
         shape = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
         tensor = torch.Tensor._make_wrapper_subclass(cls, values.shape, device=DEVICE, **shape)
         tensor.values_ = values
+        card.hold(values.untyped_storage())
         return tensor
 
     def __repr__(self):
