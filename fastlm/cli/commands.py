@@ -45,6 +45,7 @@ from ..review.reviewing import Subject, named_base, review_of
 from ..runtime.basics import Fields, Options
 from ..runtime.keywords import keyword_fields
 from ..runtime.messages import InputError, notice, option, say
+from ..saving.pretrained import parent_of
 from ..saving.task import Task
 from ..text.conversations import Columns
 from ..text.files import FileList, file_digests, find_files, is_folder
@@ -126,10 +127,18 @@ def _as_trained(args: Namespace, task: Task) -> DataSource:
     )
 
 
+def _differing_flags(now: DataSpec, trained: DataSpec) -> str:
+    "Return the flags by which `now` splits the data otherwise than training did."
+    flags = {"valid_pct": "valid_pct", "seed": "seed", "train_names": "train", "valid_names": "valid"}
+    flags |= {"by_line": "by_line", "max_len": "max_len"}
+    saved, given_now = trained.to_dict(), now.to_dict()
+    return " or ".join(option(flag) for name, flag in flags.items() if saved.get(name) != given_now.get(name))
+
+
 def _subject(lm: CausalLM, args: Namespace) -> Subject:
     """Return what to review.
 
-    Rows count as held out only if they are the run's own validation split, or other data than it trained on.
+    That is the validation split of the data that the model trained on, or all of any other data.
     """
     task = lm.task
     source = _as_trained(args, task)
@@ -137,13 +146,15 @@ def _subject(lm: CausalLM, args: Namespace) -> Subject:
     is_older = not task.digest and lm.training.n_steps > 0  # than the record of its split
     keep_earlier_split(dls.train, None if is_older else task.digest)
     is_own_split = dls.train.dataset.stream.origin.digest == task.digest
-    if not task.digest:
+    shares_files = not {*dls.train.files}.isdisjoint(task.files)
+    has_grown = shares_files and not is_own_split
+    if has_grown and (differing := _differing_flags(dls.train.spec, task.spec)):
+        raise InputError(f"{args.model} was trained on {args.data} without that {differing}. Leave it out.")
+    if has_grown:
+        notice(f"{args.data} has changed since {args.model} was trained on it. This is its validation split of today.")
+    elif not task.digest:
         notice(
             f"{args.model} does not say how its data was split, so these rows are held out only under that run's flags."
-        )
-    elif not is_own_split and {*dls.train.files} & {*task.files}:
-        raise InputError(
-            f"{args.model} was trained on {args.data}, split in another way. Leave out the flags that differ."
         )
     elif not is_own_split and dls.train.spec.valid_pct is not None:
         notice(f"{args.data} is not the data of the last fit, so all of it is taken as held out.")
@@ -168,7 +179,12 @@ def _subject(lm: CausalLM, args: Namespace) -> Subject:
 
 def review(args: Namespace) -> None:
     lm = named_lm(args)
-    name = args.base or (source_of(lm.model).name if has_adapters(lm.model) else lm.origin.base)
+    name = args.base or parent_of(Path(args.model).expanduser(), lm.provenance)
+    if not name and has_adapters(lm.model) and not lm.origin.parent_steps:
+        name = source_of(lm.model).name
+    if not name and lm.origin.parent:
+        lost = f"{args.model} was tuned from {lm.origin.parent}, which has moved or been saved over."
+        raise InputError(f"{lost} Pass {option('base')}.")
     if not name and (lm.origin.parent is not None or not lm.origin.from_scratch):
         raise InputError(f"{args.model} does not say which model it was tuned from. Pass {option('base')}.")
     base = named_base(name, **given(args, "dtype", "quantize")) if name else None
@@ -257,7 +273,7 @@ def chat(args: Namespace) -> None:
 
 
 def export(args: Namespace) -> None:
-    say(str(load_lm(args.model, device="cpu", dtype="auto").save_gguf(args.gguf, args.dtype)))
+    say(str(load_lm(args.model, device="cpu", dtype="auto").save_gguf(args.gguf, args.dtype, args.temperature)))
 
 
 def answer(args: Namespace) -> None:

@@ -80,8 +80,8 @@ def _json_object(text: str) -> dict[str, object]:
     raise argparse.ArgumentTypeError(f'expected JSON such as {{"enable_thinking": false}}, not {text!r}')
 
 
-def _add_records(parser: argparse.ArgumentParser, what: str) -> None:
-    "Add the flags that say how a file of records is read."
+def _add_columns(parser: argparse.ArgumentParser, what: str) -> None:
+    "Add the data, and the flags that name its columns."
     parser.add_argument("data", metavar="DATA", type=_existing, help=what)
     add = parser.add_argument
     add("--user-col", action=_OneOrMore, metavar="NAME", help="the column that holds the question; may be repeated")
@@ -94,6 +94,9 @@ def _add_records(parser: argparse.ArgumentParser, what: str) -> None:
         help="the column or key that holds plain text, or the text to label; for labels it may be repeated",
     )
     add("--label-col", type=_column, metavar="NAME", help="the column that holds the labels, by name or position")
+
+
+def _add_reading(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading files").add_argument
     add(
         "--encoding",
@@ -110,8 +113,11 @@ def _add_records(parser: argparse.ArgumentParser, what: str) -> None:
     add("--system-col", metavar="NAME", help="the column that holds the system turn")
 
 
-def _add_data(parser: argparse.ArgumentParser, splits: bool) -> None:
-    _add_records(parser, "a folder, an archive or a file")
+_DATA = "a folder, an archive or a file"
+
+
+def _add_rows(parser: argparse.ArgumentParser, splits: bool) -> None:
+    _add_reading(parser)
     add = parser.add_argument_group("rows and splits").add_argument
     add("--seq-len", type=_count, metavar="N", help="tokens in a row")
     add("--by-line", action="store_const", const=True, help="each line is a document in a row of its own")
@@ -138,7 +144,10 @@ def _add_data(parser: argparse.ArgumentParser, splits: bool) -> None:
 _GRADER = "exact_match, same_number, chrf, token_f1, same_json, or file.py:function"
 
 
-def _add_train(parser: argparse.ArgumentParser) -> None:
+def _add_common_train(parser: argparse.ArgumentParser) -> None:
+    "Add the flags of `train` that most runs need."
+    parser.add_argument("-h", "--help", action=_ShortHelp, nargs=0, help="show the common flags")
+    parser.add_argument("--help-all", action="help", help="show all flags: reading files, rates, checkpoints and more")
     add = parser.add_mutually_exclusive_group(required=True).add_argument
     add("--model", metavar="NAME", help="the model to fine-tune: a hub name or a folder")
     add(
@@ -154,7 +163,24 @@ def _add_train(parser: argparse.ArgumentParser) -> None:
     add("--epochs", type=_count, metavar="N", help="or after so many passes over the data")
     add("--steps", type=_count, metavar="N", help="or after so many optimizer steps")
     parser.add_argument("--lora", type=_count, metavar="RANK", help="train LoRA adapters only, in less memory")
-    _add_data(parser, splits=True)
+    _add_columns(parser, _DATA)
+
+
+class _ShortHelp(argparse.Action):
+    "Shows the help of a parser that has only the common flags."
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        short = argparse.ArgumentParser(
+            parser.prog, parser.usage, parser.description, formatter_class=parser.formatter_class, add_help=False
+        )
+        _add_common_train(short)
+        short.print_help()
+        parser.exit()
+
+
+def _add_train(parser: argparse.ArgumentParser) -> None:
+    _add_common_train(parser)
+    _add_rows(parser, splits=True)
     group = parser.add_argument_group("model and tokenizer")
     add = group.add_mutually_exclusive_group().add_argument
     add("--tokenizer", help="a hub name or a folder (default: the model's; a new BPE for a new model)")
@@ -214,8 +240,9 @@ _MODEL = "a hub name, a folder, a checkpoint or a GGUF file"
 
 def _add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=_MODEL)
-    parser.add_argument("--dtype", choices=["fp32", "fp16", "bf16"], help="default: fp32 on a CPU, as stored on a GPU")
-    parser.add_argument("--quantize", choices=["4bit"], help="hold the model in four bits")
+    add = parser.add_argument_group("number format").add_argument
+    add("--dtype", choices=["fp32", "fp16", "bf16"], help="default: fp32 on a CPU, as stored on a GPU")
+    add("--quantize", choices=["4bit"], help="hold the model in four bits")
 
 
 def _add_sampling(parser: argparse.ArgumentParser, max_new_tokens: int = 100, temperature: float = 0.8) -> None:
@@ -244,7 +271,8 @@ def _add_chat(parser: argparse.ArgumentParser) -> None:
 
 def _add_answering(parser: argparse.ArgumentParser, what: str) -> None:
     _add_sampling(parser, 256, temperature=0)
-    _add_records(parser, what)
+    _add_columns(parser, what)
+    _add_reading(parser)
     parser.add_argument_group("memory").add_argument("--bs", type=_count, help="prompts at a time")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--choices", nargs="+", metavar="TEXT", help="the only answers allowed, or a file with one on each line")
@@ -275,9 +303,10 @@ def _add_grade(parser: argparse.ArgumentParser) -> None:
 def _add_review(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     _add_model(parser)
-    _add_data(parser, splits=True)
+    _add_columns(parser, _DATA)
+    _add_rows(parser, splits=True)
     add("--grader", metavar="NAME", help=_GRADER)
-    add("--base", metavar="NAME", help="the model that MODEL was tuned from (default: the one on its card)")
+    add("--base", metavar="NAME", help="the model to compare with (default: the one that its last run started from)")
     add("--prompt", action="append", metavar="TEXT", help="for the samples; may be repeated")
     add("--html", type=_path, metavar="FILE", help="also write the review as a page")
     add("--json", action="store_true", help="print JSON")
@@ -288,6 +317,7 @@ def _add_export(parser: argparse.ArgumentParser) -> None:
     add("model", metavar="MODEL", help=_MODEL)
     add("--gguf", required=True, type=_path, metavar="FILE", help="the file for llama.cpp; a Modelfile goes beside it")
     add("--dtype", default="q8_0", help="q8_0 (the default), q4_0, f16, f32, or a type of llama-quantize")
+    add("--temperature", type=float, help="the servers' default (0 for a model that learned single exchanges)")
 
 
 # Each command's job, what it cannot do without, and examples.
@@ -329,6 +359,7 @@ def make_parser() -> argparse.ArgumentParser:
             description=f"{job[0].upper()}{job[1:]}. For example:\n"
             + "".join(f"\n  fastlm {name} {each}" for each in examples),
             formatter_class=argparse.RawDescriptionHelpFormatter,
+            add_help=name != "train",  # which has a short help and a long one
             allow_abbrev=False,
         )
 
@@ -344,7 +375,8 @@ def make_parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--stride", type=_count, help="tokens between the starts of windows")
     report.add_argument("--tokenizer", "--model", default="gpt2", help="a hub name or a folder (default gpt2)")
     for each in (evaluate, report):
-        _add_data(each, splits=each is report)
+        _add_columns(each, _DATA)
+        _add_rows(each, splits=each is report)
         each.add_argument("--json", action="store_true", help="print JSON")
     demo = command("demo")
     demo.add_argument("--model", help="default distilgpt2")
@@ -367,7 +399,7 @@ def as_flag(name: str, value: object) -> str:
         return _SWITCHES_OFF.get(name, f"no {flag}")
     if value is ... or value is True:
         return flag
-    if name in ("user_col", "text_col") and isinstance(value, list):
+    if name in ("user_col", "text_col", "extensions", "train", "valid") and isinstance(value, list):
         return " ".join(f"{flag} {column!r}" for column in value)
     return f"{flag} {','.join(value) if isinstance(value, list) else repr(value)}"
 

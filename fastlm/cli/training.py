@@ -12,7 +12,7 @@ import sys
 import tempfile
 import traceback
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import replace
 from importlib import import_module
@@ -37,11 +37,11 @@ from ..review.curves import Curves
 from ..runtime.basics import Options, is_main_process
 from ..runtime.distributed import has_shards
 from ..runtime.keywords import keyword_fields
-from ..runtime.messages import InputError, notice, say
+from ..runtime.messages import InputError, notice, option, say
 from ..runtime.model_folder import HISTORY, check_destination, holds_model
 from ..runtime.writing import atomic_write, check_writable, unused_name
 from ..saving.checkpoints import checkpoint_files
-from ..saving.pretrained import check_adapter, is_adapter_folder, saved_size
+from ..saving.pretrained import check_adapter, is_adapter_folder, saved_provenance, saved_size
 from ..text.converting import read_conversations
 from ..text.corpus_notes import CorpusNotes
 from ..text.decoding import ReadOptions
@@ -212,6 +212,34 @@ def _ways_to_learn(args: Namespace) -> Options:
         options["metrics"] = Graded(named_grader(args.grader), **sampling)
     return options
 
+# %% ../../nbs/cli/02_training.ipynb #044d305a
+def _source_as_before(args: Namespace) -> DataSource:
+    "Return the data, read as that of `--model` was."
+    plain, folder = DataSpec(kind="prompts" if args.reward else None), Path(args.model or "").expanduser()
+    before = saved_provenance(folder).task.spec if args.model and holds_model(folder) else DataSpec()
+    if not before.kind:
+        return named_source(args, spec_of(args, plain))
+    reading = replace(plain, extensions=before.extensions, bad_rows=before.bad_rows)
+    if before.encoding != plain.encoding:  # a newer file may be in UTF-8, which is seldom mistaken
+        others = [before.encoding] if isinstance(before.encoding, str) else before.encoding or []
+        reading = replace(reading, encoding=list(dict.fromkeys(["utf-8", *others])))
+    source = named_source(args, spec_of(args, reading), before)
+    if source.spec.kind == before.kind:
+        kept = ["max_len", "by_line", "seq_len"] if before.kind == "text" else ["max_len", "train_on"]
+        kept += [name for name in ("train_names", "valid_names") if _has_folder(args.data, getattr(before, name))]
+        rows = {name: getattr(before, name) for name in kept} | given(args, *kept)
+        source = replace(source, spec=replace(source.spec, **rows))
+    taken = {name: value for name, value in source.spec.to_dict().items() if before.to_dict().get(name) == value}
+    names = [name for name in taken if not given(args, name) and name not in ("kind", "seq_len")]
+    if names:
+        flags = (option(name.removesuffix("_names"), taken[name]) for name in names)
+        notice(f"As for {args.model}: {' '.join(flags)}")
+    return source
+
+
+def _has_folder(data: Path, names: str | Iterable[str]) -> bool:
+    return any((data / name).is_dir() for name in ([names] if isinstance(names, str) else names))
+
 # %% ../../nbs/cli/02_training.ipynb #3cf87c77
 _LEARNING = "precision drop_mult accum_steps lora lr wd sampled_softmax compile grad_checkpoint quantize shard"
 
@@ -226,7 +254,7 @@ def train(args: Namespace) -> None:
         set_seed(args.seed)
     model = GRUConfig() if args.new_model == "gru" else gpt2_config(args.new_model) if args.new_model else args.model
     with redirect_stdout(sys.stderr):
-        source = named_source(args, spec_of(args, DataSpec(kind="prompts" if args.reward else None)))
+        source = _source_as_before(args)
         dls = named_loaders(args, source, _tokenizer(args, source))
         remark_on_labels(dls.train, source)
         learn = causal_lm_learner(dls, model, **given(args, *_LEARNING.split()), **_ways_to_learn(args))

@@ -101,6 +101,7 @@ class Grades(_Lines):
     n_looping: int = 0  # of the answers that were cut
     alternatives: Mapping[int, Sequence[str]] = field(default_factory=dict)  # further right answers, by record
     baseline_scores: pd.DataFrame = field(default_factory=pd.DataFrame)  # a column for each, and a row for each record
+    doubt: str = ""  # why the records may not be held out, if that cannot be known
     in_place_of: str = ""  # the name of the user's grader that training had, if this one stands in for it
 
     @property
@@ -279,6 +280,7 @@ class Grades(_Lines):
     def _caveats(self) -> list[str]:
         "Return what a reader has to know to trust the mean."
         lines = [stand_in_sentence(self.in_place_of, self.grader)] if self.in_place_of else []
+        lines += [self.doubt] if self.doubt else []
         if self.trained_on:
             others = self.table.score.drop(list(self.trained_on))
             effect = f"Without them it is {others.mean():.3f}" if len(others) else "This is not a held-out figure"

@@ -48,7 +48,7 @@ from ..saving.gguf import open_gguf, save_as_gguf
 from ..saving.hub import push
 from ..saving.pretrained import in_four_bits, is_adapter_folder, load_adapters, open_saved, save_folder
 from ..saving.provenance import CardFacts, Origin, Provenance, Training
-from ..saving.task import Task
+from ..saving.task import GAPS, Task
 from ..text.conversations import Columns
 from ..text.label_columns import has_columns
 from ..text.labelled import LabelSpec, text_in
@@ -83,6 +83,7 @@ class CausalLM:
     _n_ids = 0
     _labels_said: Sequence[str] = ()
     loaded_from = ""  # the name that was given, if any
+    parent_folder = ""  # of the model that this run started from, if that is one
 
     def __init__(
         self,
@@ -320,14 +321,19 @@ class CausalLM:
         self._refit()
         folder = Path(folder).expanduser()
         adapters = partial(write_trained_adapters, self.model, self.tokenizer, self.provenance)
-        save_folder(self.model, self.tokenizer, self.provenance, folder, adapter_only, dtype, write_more=adapters)
+        save_folder(
+            self.model, self.tokenizer, self.provenance, folder, adapter_only, dtype, None, adapters, self.parent_folder
+        )
         return folder
 
-    def save_gguf(self, path: str | Path, dtype: str = "q8_0") -> Path:
-        "Write one file for llama.cpp, in 'q8_0', 'q4_0', 'f16', 'f32' or a type of llama-quantize's, and a Modelfile."
+    def save_gguf(self, path: str | Path, dtype: str = "q8_0", temperature: float | None = None) -> Path:
+        """Write one file for llama.cpp, in 'q8_0', 'q4_0', 'f16', 'f32' or a type of llama-quantize's, and a Modelfile.
+
+        Servers take `temperature` for their default. It is 0 for a model that learned single exchanges, as in `grade`.
+        """
         self._refit()
         path = Path(path).expanduser()
-        save_as_gguf(self.model, self.tokenizer, path, dtype, self.provenance)
+        save_as_gguf(self.model, self.tokenizer, path, dtype, self.provenance, temperature)
         return path
 
     def push_to_hub(
@@ -385,7 +391,7 @@ def graded(
     prompts = [example.prompt for example in examples]
     answerer.check_templated(prompts)
     grades = grades_of(examples, list(answerer.answers(prompts, places)), grader, answerer.labels)
-    grades.trained_on = lm.task.trained_among(examples)
+    grades.trained_on, grades.doubt = lm.task.trained_among(examples), GAPS if lm.task.has_gaps else ""
     grades.choices = answerer.choices.names if answerer.choices else ()
     grades.n_shortened = answerer.n_shortened
     return grades

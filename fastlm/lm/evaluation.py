@@ -143,6 +143,8 @@ def evaluate_source(
     if isinstance(content, FileList) and content.root and len(files_by_split(content).keys() - {""}) > 1:
         notice(f"{content.root} holds several splits, which are scored as one. Name one of them to score it alone.")
     if spec.kind != "text":
+        longest = min(source.spec.longest_row, context_length(network.hf) or source.spec.longest_row)
+        spec = replace(spec, seq_len=max(seq_len, longest))
         return evaluate_loader(network, loader_of(replace(source, spec=spec), tokenizer))
     is_single = source.single is not None
     if is_single and MARKER in tokenizer.get_added_vocab() and not spec.by_line:

@@ -178,6 +178,7 @@ class Evidence:
     is_reward: bool = False  # the grader is what training maximised
     same_tokens: bool = True
     last_fit: Training = Training()
+    has_gaps: bool = False  # an earlier run did not record what it trained on
     overlap: Repeats = field(default_factory=Repeats)  # of the reviewed data with the training data
     base_overlap: Repeats = field(default_factory=Repeats)  # with that of the base
 

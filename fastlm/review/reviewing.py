@@ -18,7 +18,7 @@ import numpy as np
 
 from ..data.examples import examples_in, n_records
 from ..data.layouts import Layout
-from ..data.report import Repeats, overlap_of, repeated_records
+from ..data.report import Repeats, overlap_of
 from ..data.suspects import doubts_about
 from ..grades.graders import Grader, check_direction, check_grader, token_f1
 from ..grades.grades import Grades, grades_of, with_baselines
@@ -50,7 +50,6 @@ from ..runtime.display import stages
 from ..runtime.messages import InputError, option
 from ..saving.card import hub_name
 from ..tokens.prompts import Example
-from ..tokens.splitting import group_keys
 from ..tokens.tokenizers import Tokenizer, decode, encode, same_vocabulary
 
 # %% ../../nbs/review/08_reviewing.ipynb #b297e95f
@@ -106,15 +105,17 @@ def _graded(results: Results | None, tasks: Tasks, grader: Grader | None) -> Gra
 
 
 def _overlaps(subject: Subject, base: CausalLM | None) -> tuple[Repeats, Repeats]:
-    "Return how much of the reviewed data the model's last fit had, and how much the `base` had trained on."
-    lm, train, held_out = subject.lm, subject.train, subject.held_out
-    if not held_out.has_turns:
-        return overlap_of(train, held_out, lm.tokenizer) if train else Repeats(), Repeats()
-    last_fit = group_keys(train.stream.keys()) if train and train.has_turns else lm.task.trained_on
-    earlier = base.task.trained_on if base else last_fit[:0]
-    if base is lm:  # with other weights for a while, and with the keys of all its fits
-        earlier = np.setdiff1d(earlier, last_fit)
-    return repeated_records(held_out.stream, last_fit), repeated_records(held_out.stream, earlier)
+    "Return how much of the reviewed data flatters the model alone, and how much the `base` had trained on."
+    lm, train, held_out, eos = subject.lm, subject.train, subject.held_out, subject.lm.tokenizer.eos_token_id
+    is_at_hand = train is not None and train.has_turns == held_out.has_turns
+    last_fit = overlap_of(train, held_out, lm.tokenizer) if train and is_at_hand else Repeats()
+    all_fits = lm.task.overlap_with(held_out, eos) if lm.task.had_other_data or not is_at_hand else last_fit
+    slack = 0 if held_out.has_turns else 0.05  # a text's share is from a sample
+    of_base = base.task.overlap_with(held_out, eos) if base else Repeats()
+    if base is lm and of_base.overlap <= last_fit.overlap + slack:  # with other weights, and the record of all its fits
+        of_base = Repeats()
+    is_explained = all_fits.overlap <= last_fit.overlap + of_base.overlap + slack
+    return last_fit if is_explained else all_fits, of_base
 
 
 def _gather(
@@ -158,6 +159,7 @@ def _gather(
         grades_before=_graded(before, tasks, grader),
         is_reward=grader is not None and grader is subject.reward,
         last_fit=lm.training,
+        has_gaps=lm.task.has_gaps,
         overlap=overlap,
         base_overlap=base_overlap,
         same_tokens=own is None or same_vocabulary(own.tokenizer, lm.tokenizer),
@@ -309,7 +311,7 @@ def review_of(
         review.guessed = _share(after.rows.n_right == after.rows.n_tokens)
         review.stopped = _share(_ended(after, tasks))
         review.stopped_before = _share(_ended(before, tasks)) if before else None
-    if findings.keys() & {"overlap", "base_overlap"}:
+    if findings.keys() & {"overlap", "base_overlap", "gaps"}:
         review.verdict, review.scope, *review.findings = (
             text.replace("held-out ", "reviewed ") for text in (review.verdict, review.scope, *review.findings)
         )

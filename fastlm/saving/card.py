@@ -68,6 +68,13 @@ def _origin(origin: Origin) -> str:
     return "Trained from scratch." if origin.from_scratch else "Based on a local checkpoint."
 
 
+def _parent(origin: Origin) -> str:
+    if not origin.parent_steps:
+        return ""
+    name = _cell(origin.parent) if origin.parent and origin.parent != origin.base else "a model"
+    return f"The run in the tables went on from {name}, which had had {origin.parent_steps:,} steps.\n"
+
+
 def _usage(name: str, chat: bool, needs_fastlm: bool) -> str:
     prompt = '[{"role": "user", "content": "Hello!"}]' if chat else '"Once upon a time"'
     imports = "import fastlm  # for this kind of model\n" * needs_fastlm + "from transformers import pipeline"
@@ -88,6 +95,7 @@ def card_blocks(
         "signature": _SIGNATURE,
         "title": _TITLE,
         "origin": f"{_origin(origin)} Saved with fastlm.\n",
+        "parent": _parent(origin),
         "licence": f"The base model's licence is {_cell(facts.licence)}.\n" if facts.licence else "",
         "usage": _usage(name, chat, needs_fastlm),
         "data": _table("Data", facts.data),

@@ -138,13 +138,13 @@ def _write_grammar(path: Path, labels: Labels, tokenizer: Tokenizer) -> Path | N
     return _write_signed(unused_name(file), grammar_of(labels, tokenizer)) if labels else None
 
 
-def _write_modelfile(path: Path, template: str, stops: list[str], context: int, greedy: bool) -> Path:
+def _write_modelfile(path: Path, template: str, stops: list[str], context: int, temperature: float | None) -> Path:
     source = f"FROM {json.dumps(f'./{path.name}', ensure_ascii=False) if ' ' in path.name else f'./{path.name}'}\n"
     parameters = [f"stop {json.dumps(stop, ensure_ascii=False)}" for stop in stops]
     parameters.append(f"num_ctx {min(context, 4096)}")
     parameters.append("repeat_penalty 1")  # Ollama's own 1.1 would give other answers than `chat` does
-    if greedy:
-        parameters.append("temperature 0")
+    if temperature is not None:
+        parameters.append(f"temperature {temperature:g}")
     body = f'{source}TEMPLATE """{template}"""\n' + "".join(f"PARAMETER {line}\n" for line in parameters)
 
     def is_free(file: Path) -> bool:
@@ -180,8 +180,12 @@ def _requantize(source: Path, target: Path, dtype: str) -> None:
         raise InputError(f"llama-quantize could not make {dtype!r}: {(done.stderr or done.stdout).strip()[-300:]}")
 
 
-def save_as_gguf(model: Model, tokenizer: Tokenizer, path: Path, dtype: str, provenance: Provenance) -> None:
+def save_as_gguf(
+    model: Model, tokenizer: Tokenizer, path: Path, dtype: str, provenance: Provenance, temperature: float | None = None
+) -> None:
     dtype = str(dtype).lower()
+    if temperature is not None and not 0 <= temperature < math.inf:
+        raise InputError(f"{option('temperature')} is 0 for greedy answers, or above; not {temperature}.")
     if dtype not in OWN_TYPES and not (re.fullmatch(r"[it]?q\d\w*|bf16", dtype) and shutil.which("llama-quantize")):
         raise InputError(
             f"{option('dtype')} is 'q8_0', 'q4_0', 'f16' or 'f32', not {dtype!r}. llama.cpp's other types, such as "
@@ -200,8 +204,10 @@ def save_as_gguf(model: Model, tokenizer: Tokenizer, path: Path, dtype: str, pro
     shape |= {"head_count": config.num_attention_heads, "context_length": config.max_position_embeddings}
     architecture.metadata = shape | architecture.metadata | tokenizer_metadata(tokenizer, stops)
     task = provenance.task
-    if task.has_one_answer:
-        architecture.metadata["sampling_temp"] = 0.0  # which llama.cpp takes for its default
+    is_greedy = temperature is None and (task.has_one_answer or task.is_single_exchange)
+    temperature = 0.0 if is_greedy else temperature
+    if temperature is not None:
+        architecture.metadata["sampling_temp"] = float(temperature)  # which llama.cpp takes for its default
     template, markers = ollama_template(tokenizer), tokenizer.convert_ids_to_tokens(sorted({*stops}))
     if rank() > 0:
         return
@@ -216,8 +222,10 @@ def save_as_gguf(model: Model, tokenizer: Tokenizer, path: Path, dtype: str, pro
                 _requantize(draft.with_suffix(".f16"), draft, dtype)
             set_aside_unless_ours(path, SETTINGS_KEY.encode())
         context = cast(int, architecture.metadata["context_length"])
-        modelfile = _write_modelfile(path, template, markers, context, task.has_one_answer)
+        modelfile = _write_modelfile(path, template, markers, context, temperature)
         grammar = _write_grammar(path, task.labels, tokenizer)
+    if is_greedy:
+        notice(f"It is served greedily, as it is graded. For varied answers, pass {option('temperature', 0.8)}.")
     notice(f"For Ollama: ollama create {path.stem} -f {modelfile}")
     if grammar:
         command = shlex.join(["llama-server", "-m", str(path), "--grammar-file", str(grammar)])

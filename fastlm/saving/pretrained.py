@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['write_settings', 'check_adapter', 'saved_provenance', 'saved_size', 'save_folder', 'is_adapter_folder',
-           'in_four_bits', 'open_checkpoint', 'open_saved', 'load_adapters']
+           'in_four_bits', 'open_checkpoint', 'open_saved', 'load_adapters', 'parent_of']
 
 # %% ../../nbs/saving/05_pretrained.ipynb #dd7e24f6
 import copy
@@ -36,7 +36,7 @@ from ..runtime.basics import Options, temporary_attrs
 from ..runtime.devices import best_device
 from ..runtime.distributed import has_shards, rank
 from ..runtime.messages import InputError, option
-from ..runtime.model_folder import CARD, Notes, read_record, saving_in
+from ..runtime.model_folder import CARD, Notes, holds_model, read_record, saving_in
 from fastlm.saving.card import (
     Blocks,
     card_blocks,
@@ -133,6 +133,12 @@ def _write_model(model: Model, folder: Path, dtype: torch.dtype | None) -> None:
     )
 
 # %% ../../nbs/saving/05_pretrained.ipynb #0ef724a4
+def _way_to(other: str, folder: Path) -> str | None:
+    "Return the relative path from `folder` to the folder `other`, if there is one."
+    same_drive = os.path.isdir(other) and Path(other).anchor == folder.absolute().anchor
+    return os.path.relpath(other, folder) if same_drive else None
+
+
 def check_adapter(model: Model) -> None:
     if not has_adapters(model):
         raise InputError("adapter_only=True needs a model with adapters. Train with lora=, or leave it out.")
@@ -152,9 +158,7 @@ def _write_adapter(model: Model, folder: Path, destination: Path, dtype: torch.d
         safetensors.torch.save_file(
             dict(_cast(safetensors.torch.load(file.read_bytes()).items(), dtype)), file, {"format": "pt"}
         )
-    same_drive = os.path.isdir(source.name) and Path(source.name).anchor == destination.absolute().anchor
-    path = os.path.relpath(source.name, destination) if same_drive else None
-    return {"sample": source.sample, "path": path, "quantized": is_quantized(model)}
+    return {"sample": source.sample, "path": _way_to(source.name, destination), "quantized": is_quantized(model)}
 
 # %% ../../nbs/saving/05_pretrained.ipynb #d6dcf86d
 def _read_card(folder: Path) -> tuple[str | None, Blocks]:
@@ -203,10 +207,11 @@ def save_folder(
     dtype: str | None = None,
     name: str | None = None,
     write_more: Callable[[Path], None] | None = None,
+    parent_folder: str = "",
 ) -> None:
     """Save in `folder`, which the card calls `name`. Of the processes of a job, the first one writes.
 
-    `write_more` may add files to those of a whole model.
+    `write_more` may add files to those of a whole model. The record keeps the way to `parent_folder`.
     """
     if dtype not in (None, *DTYPES):
         raise InputError(f"{option('dtype')} is 'fp32', 'fp16' or 'bf16', not {dtype!r}.")
@@ -230,6 +235,7 @@ def save_folder(
                 write_more(staging)
         write_settings(model, tokenizer, staging, provenance.task.has_one_answer)
         _copy_companions(model, tokenizer, staging)
+        notes["parent"] = _way_to(parent_folder, folder)
         notes["provenance"] = replace(provenance, card_facts=facts).to_dict()
         is_ours = isinstance(model.config, GRUConfig)
         notes["card"] = card_blocks(
@@ -299,3 +305,17 @@ def load_adapters(model: Model, folder: str) -> Model:
         with quiet_transformers():
             model.generation_config = GenerationConfig.from_pretrained(folder)
     return import_peft().PeftModel.from_pretrained(model, folder, torch_device="cpu")
+
+# %% ../../nbs/saving/05_pretrained.ipynb #93873df3
+def parent_of(folder: Path, provenance: Provenance) -> str | None:
+    "Return the hub name or the folder of the parent of the model in `folder`; None if it cannot be found."
+    origin = provenance.origin
+    if origin.parent in (None, origin.base) and not origin.parent_steps:
+        return origin.base
+    way = read_record(folder).get("parent") if folder.is_dir() else None
+    near = [above / origin.parent for above in folder.absolute().parents[:3]] if origin.parent else []
+    for candidate in filter(holds_model, [folder / way, *near] if way else near):
+        n_steps = saved_provenance(candidate).training.n_steps
+        if n_steps == origin.parent_steps or (origin.parent_steps is None and n_steps < provenance.training.n_steps):
+            return os.path.normpath(candidate)
+    return origin.parent if origin.parent and ("/" in origin.parent or origin.parent == origin.base) else None

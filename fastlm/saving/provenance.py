@@ -24,10 +24,11 @@ class Origin:
     from_scratch: bool = False  # it, or an ancestor, was made from a config
     is_new: bool = False  # it was made from a config in this run
     is_retokenized: bool = False  # it was moved to another vocabulary in this run
+    parent_steps: int | None = None  # that the parent had had; None if that is not known
 
-    def trained_from(self, name: str) -> "Origin":
-        "Return the origin of the weights that a fit makes of the model called `name`."
-        return self if self.is_new else replace(self, parent=name)
+    def trained_from(self, name: str, n_steps: int | None) -> "Origin":
+        "Return the origin of the weights that a fit makes of the model called `name`, which has had `n_steps`."
+        return self if self.is_new else replace(self, parent=name, parent_steps=n_steps)
 
 # %% ../../nbs/saving/03_provenance.ipynb #f1250fdc
 @dataclass(frozen=True)
@@ -60,7 +61,9 @@ def _stored_origin(stored: Options) -> Origin:
     is_new = stored.get("new", False)
     parent = stored.get("parent", "" if stored.get("continued") else None)
     from_scratch = bool(stored.get("from_scratch", is_new))
-    return Origin(stored.get("base"), parent, from_scratch, is_new, stored.get("moved", False))
+    return Origin(
+        stored.get("base"), parent, from_scratch, is_new, stored.get("moved", False), stored.get("parent_steps")
+    )
 
 
 def _stored_training(stored: Options) -> Training:
@@ -84,16 +87,17 @@ class Provenance:
         return replace(self, origin=replace(self.origin, is_new=False, is_retokenized=False))
 
     def for_shipping(self) -> "Provenance":
-        "Return the records without the hashes of the training questions, or the name of a local parent."
+        "Return the records without the hashes of the training data, or the name of a local parent."
         is_local = self.origin.parent not in (None, self.origin.base)
         origin = replace(self.origin, parent="") if is_local else self.origin
-        return replace(self, origin=origin, task=replace(self.task, seen=""))
+        return replace(self, origin=origin, task=replace(self.task, seen="", sketch=""))
 
     def to_dict(self) -> Options:
         origin = self.origin
         return asdict(self.card_facts) | {
             "base": origin.base,
             "parent": origin.parent,
+            "parent_steps": origin.parent_steps,
             "from_scratch": origin.from_scratch,
             "new": origin.is_new,
             "moved": origin.is_retokenized,

@@ -12,6 +12,7 @@ import json
 import shutil
 import warnings
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -157,9 +158,9 @@ def checksum_in(path: Path) -> str | None:
 
 
 def peek(path: Path, key: str) -> Any:
-    "Return the entry `key` of a state, which must hold no tensors, without reading or checking the rest."
+    "Return the entry `key` of a state, with empty tensors, without reading or checking the rest."
     with safe_open(path, "pt") as file:
-        return _unflatten(dict(json.loads(file.metadata()["structure"])["dict"])[key], {})
+        return _unflatten(dict(json.loads(file.metadata()["structure"])["dict"])[key], defaultdict(Tensor))
 
 
 def _mapped(tensor: Tensor) -> Tensor:

@@ -15,7 +15,8 @@ from typing import NamedTuple
 
 # %% ../../nbs/text/01_corpus_notes.ipynb #2a5f6a77
 FOR_TWO_COLUMNS = (
-    "from_labels (--label-col) if it holds labels, and otherwise from_chats, naming user_col and assistant_col"
+    "from_labels (--label-col) if it holds labels, and otherwise from_chats, naming user_col and assistant_col "
+    "(--user-col and --assistant-col)"
 )
 
 

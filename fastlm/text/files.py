@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_EXPANSION', 'ALWAYS_ALLOWED', 'PLAIN_KINDS', 'KNOWN_KINDS', 'NOT_TEXT', 'is_archive', 'unpacked_archives',
            'unpacked', 'file_kind', 'looks_like_path', 'FileList', 'folded_names', 'is_folder', 'find_files',
-           'file_digests']
+           'is_readme', 'refuse_other_extensions', 'file_digests']
 
 # %% ../../nbs/text/02_files.ipynb #8d412206
 import hashlib
@@ -17,6 +17,7 @@ import stat
 import tarfile
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -158,12 +159,21 @@ class FileList:
     has_classes: bool = False  # whether each file's folder is its label
 
 
+def _refuse_saved_dataset(folder: str, names: set[str]) -> None:
+    if "dataset_dict.json" in names or {"dataset_info.json", "state.json"} <= names:
+        raise InputError(
+            f"{folder} is a dataset that `datasets` wrote with save_to_disk. Open it with datasets.load_from_disk, and "
+            "pass that to from_texts, from_chats or from_labels; or write it to a file with its to_json."
+        )
+
+
 def _walk(folder: str, above: frozenset[str]) -> Iterator[os.DirEntry[str]]:
     real = os.path.realpath(folder)
     if real in above:
         return  # a link back to a folder that is being walked
     with os.scandir(folder) as listing:
         entries = sorted(listing, key=attrgetter("name"))
+    _refuse_saved_dataset(folder, {entry.name for entry in entries})
     saved = saved_model_files([entry.name for entry in entries])
     if saved:
         notice(f"{folder} holds a saved model or checkpoints, whose files are not read as text.")
@@ -201,13 +211,40 @@ def find_files(
             found.skipped.setdefault(_why_skipped(entry, kind), []).append(entry.path)
     if not found.files and (documents := [why for why in found.skipped if why in NOT_TEXT.values()]):
         raise InputError(f"{folder} holds no text files. {found.skipped[documents[0]][0]} is {documents[0]}.")
+    if all(is_readme(os.path.basename(file)) for file in found.files):
+        refuse_other_extensions(found)
     return found
+
+
+def is_readme(name: str) -> bool:
+    return name.casefold().startswith(("readme", "license", "licence"))
+
+
+def _is_binary(path: str) -> bool:
+    with open(path, "rb") as file:
+        return b"\0" in file.read(4096)
+
+
+def refuse_other_extensions(found: FileList) -> None:
+    "Raise if `found` skipped text files only for their extension, naming the keyword that reads them."
+    unknown = found.skipped.get(_unknown_kind(), [])[:1000]
+    kinds = Counter(f".{file_kind(path)[0]}" for path in unknown if not _is_binary(path))
+    if kinds:
+        commonest = [kind for kind, _ in kinds.most_common(3)]
+        raise InputError(
+            f"{found.root} holds {first_few(commonest)} files, which are not read by default. If they are plain text, "
+            f"pass {option('extensions', commonest[:1])}."
+        )
+
+
+def _unknown_kind() -> str:
+    return f"not a known kind of text file (see {option('extensions')})"
 
 
 def _why_skipped(entry: os.DirEntry[str], kind: str) -> str:
     if not entry.is_file():
         return "broken link or special file"
-    return NOT_TEXT.get(kind, f"not a known kind of text file (see {option('extensions')})")
+    return NOT_TEXT.get(kind, _unknown_kind())
 
 # %% ../../nbs/text/02_files.ipynb #2d113d00
 def file_digests(found: FileList) -> list[str]:

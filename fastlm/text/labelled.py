@@ -19,12 +19,12 @@ from ..runtime.messages import InputError, first_few, import_extra, option
 from .conversations import Unwanted, column_list, is_blank, is_prose
 from .corpus_notes import CorpusNotes, Fact
 from .decoding import Column, ReadOptions, open_bytes, read_chunks
-from .files import FileList
+from .files import FileList, is_readme
 from .labels import Labels
 from .messages import Conversation, as_json, parse_cell, text_of
 from .reader import RECORD_READERS, kind_of
 from .records import NUMBER, BadRecord, Record, describes, fold_name, is_missing
-from .splits import TextSource, is_readme, names_a_split
+from .splits import TextSource, names_a_split
 
 # %% ../../nbs/text/12_labelled.ipynb #536402f1
 LABEL_KEYWORDS = "label_col", "label_delim", "labels"

@@ -18,7 +18,7 @@ from ..runtime.messages import InputError, first_few, not_found
 from .conversations import Columns, column_list
 from .corpus_notes import CorpusNotes
 from .decoding import ReadOptions
-from .files import FileList, find_files, is_folder, looks_like_path
+from .files import FileList, find_files, is_folder, is_readme, looks_like_path
 from .label_columns import N_ROWS_TO_SETTLE, has_columns, label_columns, with_header_settled
 from fastlm.text.labelled import (
     LABEL_KEYWORDS,
@@ -32,7 +32,7 @@ from fastlm.text.labelled import (
 from .reader import RECORD_READERS, documents, file_pieces, kind_of, records_in
 from .records import SAMPLE_ROWS, Record, fold_name, is_missing, kind_of_record, refuse_export
 from .spec import DataSpec, TextSpec
-from .splits import TextSource, is_readme
+from .splits import TextSource
 
 # %% ../../nbs/text/16_sources.ipynb #9fccb2c3
 Content: TypeAlias = TextSource | FileList

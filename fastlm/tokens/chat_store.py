@@ -165,7 +165,7 @@ class ChatStore(Store):
     @property
     def most_tokens(self) -> int:
         "The longest that a row can be. A longer conversation need not be stored whole."
-        return max(self.spec.seq_len or 0, 4096)
+        return max(self.spec.longest_row, 4096)
 
     def recipe(self) -> tuple[object, ...]:
         reading = REVISION, from_keywords(Columns, vars(self.spec)), self.spec.kind, self.most_tokens

@@ -20,7 +20,7 @@ from ..runtime.basics import Options
 from ..runtime.distributed import StopSignal, has_shards, run_on_main, world_size
 from ..runtime.messages import InputError, check_counts, notice, option
 from ..runtime.writing import check_writable
-from ..saving.checkpoints import CheckpointFolder, checkpoint_files, saved_identity
+from ..saving.checkpoints import CheckpointFolder, checkpoint_files, saved_entry
 from ..saving.states import STATE_FORMAT, to_builtins
 from .best_weights import BestWeights
 from .defaults import default_settings
@@ -170,9 +170,15 @@ class CheckpointCallback(Callback):
         return size * max(1, min(self.keep + 1 - n_there, n_to_write))
 
     def before_plan(self) -> None:
-        "Give the loaders the split of the saved run, since the number of steps depends on it."
-        if self.resume and not is_finding_lr(self.learn):
-            match_split(self.learn, run_on_main(lambda: saved_identity(self.folder)))
+        "Give the loaders the split and the default `seq_len` of the saved run, since its steps depend on them."
+        if not self.resume or is_finding_lr(self.learn):
+            return
+        train = self.learn.dls.train
+        identity, fits = run_on_main(lambda: [saved_entry(self.folder, key) for key in ("identity", "fits")])
+        match_split(self.learn, identity or {})
+        if fits and train.dataset.has_turns and not train.spec.seq_len:  # up to 0.2.0 it was 512
+            for loader in self.learn.dls.loaders:
+                loader.fit_context(fits[-1]["schedule"].get("seq_len"))
 
     def before_fit(self) -> None:
         learn, self._active = self.learn, False

@@ -22,10 +22,10 @@ from ..runtime.distributed import run_on_main, world_size
 from ..runtime.keywords import keyword_fields
 from ..runtime.messages import InputError, notice
 from .best_weights import BestWeights, TableRow, closing_line, validation_row
+from .card_record import note_task
 from .clock import Clock, guessed_tokens
 from .events import Callbacks
 from .fastai_callbacks import adapt_callback
-from .metrics import grader_of
 from .optimizer import Rates
 from .planning import Steps, rows_per_step
 from .recipe import Workload, recipe_for
@@ -81,11 +81,6 @@ def _workload(learn: Run, cbs: Callbacks, minutes: float | None) -> Workload:
         n_processes=world_size(),
     )
 
-
-def _take_task(learn: Run) -> None:
-    "Give the model the task of its data before its first validation, in which a grade needs the labels."
-    learn.lm.task = learn.lm.task.after_fit_on(learn.dls.train, grader_of(learn))
-
 # %% ../../nbs/train/29_fine_tune.ipynb #1e1f5b57
 def fine_tune_by_itself(learn: Run, minutes: float | None, valid_every: int | None, options: Options) -> None:
     "Train `learn` for as long as it helps, validating every `valid_every` steps if given. `options` go to `fit`."
@@ -93,7 +88,7 @@ def fine_tune_by_itself(learn: Run, minutes: float | None, valid_every: int | No
     cbs = Callbacks([*learn.cbs, *users_cbs.map(adapt_callback)])
     _check_options(options, cbs)
     learn.unfreeze()
-    _take_task(learn)
+    note_task(learn)  # before the first validation, in which a grade needs the labels
     recipe, first = recipe_for(_workload(learn, cbs, minutes)), None
     if valid_every:
         recipe = replace(recipe, valid_every=valid_every)
@@ -135,7 +130,7 @@ class Phases:
 def fine_tune_in_phases(learn: Run, phases: Phases, options: Options) -> None:
     "Train `learn` frozen and then unfrozen. `options` go to `fit_one_cycle`."
     clock, valid = Clock(), learn.dls.valid
-    _take_task(learn)
+    note_task(learn)
     best = BestWeights(learn, validation_row(learn, valid)) if len(valid) else None
     options = options | {"cbs": L(options.get("cbs")) + L(best)}
     if phases.freeze_epochs:

@@ -61,8 +61,8 @@ class Fit:
     total: int  # steps; a callback may change it as the fit goes
     per_epoch: int  # steps between validations; a callback may change it until the first
     rows: int  # in a step, over all processes
-    bs: int  # items that a micro-batch has at least, memory allowing
-    seq_len: int
+    bs: int  # items that a micro-batch has at least, if they are no longer than `usual_row` and memory allows
+    usual_row: int  # tokens
     valid: TokenLoader  # the learner's, or a sample of it
     forward: Forward
     health: NaNGuard
@@ -118,11 +118,11 @@ class Fit:
         return self.scaler.scale(scale) if self.scaler else scale
 
     def micro_batch_size(self, rows: Rows) -> int:
-        "Return how many of `rows` run at once: as many tokens as `bs` full rows have, unless memory has run out."
+        "Return how many of `rows` run at once: as many tokens as `bs` usual rows have, unless memory has run out."
         usual, width = self.bs * rows.per_item, rows.x.shape[-1]
         if world_size() > 1:  # every process has to make the same number of passes
             return min(usual, len(rows))
-        size = max(usual, self.bs * self.seq_len // width)
+        size = max(usual if width <= self.usual_row else 1, self.bs * self.usual_row // width)
         return max(1, min(size, len(rows), self.budget.tokens // width))
 
     def micro_batches(self, rows: Rows, size: int) -> list[Rows]:

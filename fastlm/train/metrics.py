@@ -35,6 +35,7 @@ from ..runtime.devices import capabilities, fork_rng
 from ..runtime.distributed import all_gather, all_reduce_sum
 from ..runtime.messages import check_counts, in_shell, printable
 from ..saving.card import display_names
+from ..saving.task import GAPS
 from .run import Run
 from .sharding import local_share
 
@@ -216,6 +217,9 @@ def validation_line(learn: Run, figures: Mapping[str, float], n_rows: int | None
     if deciding_figure(learn) == "accuracy":
         line += f" These count tokens; {'`fastlm grade`' if in_shell() else '`grade()`'} counts whole answers."
     is_quick = train.dataset.has_turns or len(train.dataset.stream) < 20_000_000  # a text has to be read through
-    if train.corpus is None and is_quick:  # a split of our own making has no overlap
+    task = learn.lm.task
+    if task.had_other_data and (earlier := task.overlap_with(valid.dataset, train.tokenizer.eos_token_id)).overlap:
+        line += " " + earlier.sentence("the validation data", "This or an earlier run had")
+    elif train.corpus is None and is_quick:  # a split of our own making has no overlap
         line += " " + overlap_of(train.dataset, valid.dataset, train.tokenizer).sentence("the validation data")
-    return line.rstrip()
+    return line.rstrip() + f" {GAPS}." * task.has_gaps

@@ -35,7 +35,7 @@ def cli(capsys, dls, monkeypatch):
 
 
 def test_help_does_not_import_torch():
-    done = python("-X", "importtime", "-m", "fastlm", "train", "--help")
+    done = python("-X", "importtime", "-m", "fastlm", "train", "--help-all")
     assert "--drop-mult" in done.stdout and "torch" not in done.stderr and "transformers" not in done.stderr
     assert fastlm.__version__ in python("-m", "fastlm", "--version").stdout
 
@@ -118,8 +118,7 @@ def test_conversations_and_preferences_from_a_shell(cli, monkeypatch):
     monkeypatch.setattr("sys.stdin", typed)
     assert cli("chat out --temperature 0 --max-new-tokens 4")[1].count("> ") == 3
     assert "margin" in cli("train pairs.json --model out --out polite --beta 0.2")[1]
-    assert "--base" in cli("review polite pairs.json")[2]
-    review = json.loads(cli("review polite pairs.json --base out --json --html review.html")[1])
+    review = json.loads(cli("review polite pairs.json --json --html review.html")[1])
     assert review["preference_accuracy"] == 1 and Path("review.html").exists()
 
 
@@ -145,8 +144,9 @@ def turns_into_text(answer, reference):
     calls.append(answer)
     return len(calls) % 2 if len(calls) < 20 else "high"
 
-def terminates(answer, reference):
-    os.kill(os.getpid(), signal.SIGTERM)
+def terminates(answer, reference, prompt):
+    if answer not in (reference, prompt[-1]["content"]):  # which are the baselines' answers
+        os.kill(os.getpid(), signal.SIGTERM)
 
 def batched(completions, **kwargs):
     return [0]

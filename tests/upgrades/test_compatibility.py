@@ -242,7 +242,7 @@ def test_an_export_of_each_way_to_learn_opens_and_trains_on(export):
     assert learn.validate()[0] == pytest.approx(expected["loss"], abs=1e-5)
     learn.fit_steps(1)
     settings = learn.lm.card_facts.settings
-    assert (settings["steps"], settings["replay"], settings["sampled_softmax"]) == (
+    assert (learn.lm.training.n_steps, settings["replay"], settings["sampled_softmax"]) == (
         27,  # the base had 20
         "replay" in name,
         "sampled" in name,
