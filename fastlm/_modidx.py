@@ -2732,8 +2732,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'fastlm/train/best_weights.py'),
                                            'fastlm.train.best_weights.BestWeights.__init__': ( 'train/best_weights.html#bestweights.__init__',
                                                                                                'fastlm/train/best_weights.py'),
-                                           'fastlm.train.best_weights.BestWeights._beats_start': ( 'train/best_weights.html#bestweights._beats_start',
-                                                                                                   'fastlm/train/best_weights.py'),
                                            'fastlm.train.best_weights.BestWeights._restore': ( 'train/best_weights.html#bestweights._restore',
                                                                                                'fastlm/train/best_weights.py'),
                                            'fastlm.train.best_weights.BestWeights.after_abort': ( 'train/best_weights.html#bestweights.after_abort',

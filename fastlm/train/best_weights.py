@@ -62,11 +62,6 @@ class BestWeights(Callback):
             return -math.inf, -math.inf
         return ((row[self.judge] or 0.0) + allowance if self.judge else 0.0), -loss
 
-    def _beats_start(self, row: TableRow) -> bool:
-        is_graded = self.judge not in (None, "accuracy")
-        has_lower_loss = row["valid_loss"] < self.first["valid_loss"]
-        return self.rank_of(row) > self.rank_of(self.first) and (is_graded or has_lower_loss)
-
     def before_fit(self) -> None:
         self.learn.active_fit.keeps_best = True
         if not self.n_steps and math.isfinite(self.first["valid_loss"]):
@@ -79,7 +74,7 @@ class BestWeights(Callback):
         self.n_validations += 1
         is_end = self.is_last_fit and fit.done == fit.total
         allowance = noise_of(self.learn, self.judge) if is_end else 0.0
-        if not self._beats_start(row) or self.rank_of(row, allowance) <= self.rank_of(self.best):
+        if self.rank_of(row) <= self.rank_of(self.first) or self.rank_of(row, allowance) <= self.rank_of(self.best):
             return
         with uninterrupted():
             if is_end and not Callbacks(self.learn.cbs).of(SaveModelCallback):  # which would load its own best
@@ -162,13 +157,15 @@ def closing_line(learn: Run, best: BestWeights, seconds: float, n_valid: int) ->
         remedy = f"Add data, or lower {option('lr')}."
         return f"{took}. No weights validated better than the starting ones, so those are kept. {remedy}"
     kept = "the last weights" if best.best_step == best.n_steps else f"the weights of step {best.best_step:,}"
-    start = f"validation loss {best.first['valid_loss']:.4f}"
-    if best.judge not in (None, "accuracy"):
-        start += f" and {best.judge} {best.first[best.judge]:.3f}"
+    start, figure = (
+        f"validation loss {best.first['valid_loss']:.4f}",
+        display_names([best.judge or "", "perplexity"])[0],
+    )
+    if best.judge:
+        start += f" and {figure} {best.first[best.judge]:.4f}"
     end = validation_line(learn, best.best, n_valid).removeprefix("validation ")
     line = f"{took}, and kept {kept}: from {start} to {end}"
     lowest = min(recorder_of(learn).rows, key=lambda row: row["valid_loss"])
     if best.judge and is_clearly_above(best.best["valid_loss"], lowest["valid_loss"]):
-        figure = display_names([best.judge, "perplexity"])[0]
         line += f" The loss was lower at step {lowest['step']:,}, but the {figure} was not clearly higher."
     return line

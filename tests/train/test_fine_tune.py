@@ -129,6 +129,20 @@ def test_only_a_clearly_better_grade_overrules_the_end(tok, base, n_right_at_end
     assert (learn.validate()[0] == pytest.approx(valid_losses(learn)[-1])) == keeps_the_end
 
 
+def test_on_conversations_a_rising_loss_does_not_overrule_the_end(tok, base, capsys):
+    def raise_the_loss(cb):
+        if not cb.training and cb.current_fit:
+            cb.learn.loss = cb.loss + cb.epoch
+
+    rising = Callback(after_loss=raise_the_loss)
+    learn = tuner(CausalLMDataLoaders.from_labels(LABELLED[:54], tok, LABELLED[54:], seq_len=64), base)
+    learn.fine_tune(cbs=rising)
+    said = capsys.readouterr().err
+    assert "and kept the last weights" in said
+    assert "but the token accuracy was not clearly higher" in said
+    assert "past its best" not in " ".join(learn.review().findings)
+
+
 def test_a_better_grade_outranks_a_lower_loss(tok, base):
     def likes_the_first_validation(answer, reference):
         return float(learn.current_fit is not None and learn.epoch == 0)
