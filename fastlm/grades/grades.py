@@ -334,8 +334,9 @@ class Grades(_Lines):
         ]
 
     def __repr__(self) -> str:
-        names = "Wrong:", "  answer:", "  reference:"
+        names = "Question:", "  answer:", "  reference:"
         lines = [f"{name:13}{text}" for row in self.worst_answers(3, 100).rows for name, text in zip(names, row[1:])]
+        lines = ["The lowest-scored answers:", *lines] if lines else []
         return "\n".join([super().__repr__(), *(printable(line, one_line=True) for line in lines)])
 
     def _repr_html_(self) -> str:

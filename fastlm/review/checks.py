@@ -146,7 +146,7 @@ def loss(evidence: Evidence) -> Finding | None:
     direction, remark = _direction(interval), f" (the change: {_within(interval)})."
     if not direction and abs(new - old) > max(0.5, 0.2 * old) and len({*np.sign(changes)}) == 1:
         direction, remark = int(np.sign(new - old)), ": a large change, though on very few rows."
-    elif not direction and changes.any():
+    elif not direction and changes.any() and not evidence.grades_after:  # a grade speaks for itself
         remark += " That cannot be told from noise; more held-out rows would tell."
     status = {-1: "better", 1: "worse", 0: "unknown"}[direction]
     return Finding(
@@ -231,7 +231,7 @@ def forgetting(evidence: Evidence) -> Finding | None:
     if (rise > 0.1 and interval.low <= 0) or (rise <= 0.1 and interval.high > 0.5):
         return Finding("unknown", f"How much it forgot cannot be told: {figure}.", rise, n, interval)
     amount = "a lot" if rise > 0.5 else "some" if rise > 0.1 else "little"
-    scale = " Under 10% is little, and from 40% it needs replay to stay a general model." * (amount == "some")
+    scale = f" Under 10% is little; from 40%, consider {option('replay', True)}." * (amount == "some")
     return Finding(amount, f"It forgot {amount}: {figure}.{scale}", rise, n, interval)
 
 # %% ../../nbs/review/05_checks.ipynb #e8dd7966
@@ -240,6 +240,9 @@ def reciting(evidence: Evidence) -> Finding | None:
         return None
     ours, theirs = evidence.training.recited, evidence.held_out.recited
     excess = max(0.0, float(ours.mean() - (theirs.mean() if len(theirs) else 0)))
+    contest = evidence.grades_after and evidence.grades_after.contest
+    if evidence.training_answers and contest and contest.is_won:  # answers are right or wrong, and it can give new ones
+        return Finding("no", "", excess, len(ours))
     counts = f"{ours.sum()} of {len(ours)} training passages word for word"
     counts += f", and {theirs.sum()} of {len(theirs)} held-out ones"
     table = [[each.sum(), (~each).sum()] for each in (ours, theirs)]

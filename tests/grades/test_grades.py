@@ -133,7 +133,7 @@ def test_the_grader_of_free_text_sees_signs_order_and_letter_case(answer, refere
     assert grades.grader == "chrf"
     assert 0 < grades.table.score[0] < grades.table.score[1] == 1
     assert "of which 50.0% are exact" in str(grades)
-    assert str(grades).splitlines()[-3:] == ["Wrong:       q0", f"  answer:    {answer}", f"  reference: {reference}"]
+    assert str(grades).splitlines()[-3:] == ["Question:    q0", f"  answer:    {answer}", f"  reference: {reference}"]
 
 
 def test_chrf_is_sacrebleus():
