@@ -58,7 +58,8 @@ def contrasted(answer: str, reference: str | None, most: int) -> tuple[str, str]
     given, wanted = json_fields(answer), json_fields(reference)
     if given is not None and wanted is not None and (keys := differing_keys(given, wanted)):
         answer, reference = _only(given, keys), _only(wanted, keys)
-    n_same = len(os.path.commonprefix([answer, reference]))
+    folded = [answer.lower(), reference.lower()]  # letter case is seldom the mistake, unless it is the only difference
+    n_same = len(os.path.commonprefix([answer, reference] if folded[0] == folded[1] else folded))
     if n_same > most // 2 and max(len(answer), len(reference)) > most:
         answer, reference = (f"…{text[n_same - most // 4 :]}" for text in (answer, reference))
     return shortened(answer, most), shortened(reference, most)
@@ -291,7 +292,7 @@ class Grades(_Lines):
                 + first_few(self.unanswered, 2)
             )
         if self.n_cut:
-            looping = f"; {self.n_looping:,} of them repeated themselves" if self.n_looping else ""
+            looping = f", of which {self.n_looping:,} looped" if self.n_looping else ""
             lines.append(f"Cut at the limit of tokens, and graded as they stood: {self.n_cut:,}{looping}")
         if self.n_shortened:
             lines.append(f"{self.n_shortened:,} of the texts were too long, and lost their middle")

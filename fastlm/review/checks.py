@@ -242,7 +242,7 @@ def reciting(evidence: Evidence) -> Finding | None:
     excess = max(0.0, float(ours.mean() - (theirs.mean() if len(theirs) else 0)))
     contest = evidence.grades_after and evidence.grades_after.contest
     if evidence.training_answers and contest and contest.is_won:  # answers are right or wrong, and it can give new ones
-        return Finding("no", "", excess, len(ours))
+        return Finding("no", "")
     counts = f"{ours.sum()} of {len(ours)} training passages word for word"
     counts += f", and {theirs.sum()} of {len(theirs)} held-out ones"
     table = [[each.sum(), (~each).sum()] for each in (ours, theirs)]

@@ -68,7 +68,7 @@ class Review(Fields, Printable):
     measure: str = "loss"  # or "bits_per_byte", where the tokenizer changed
     interval: tuple[float, float] | None = None  # of the change in `measure`
     forgetting: float | None = None
-    memorised: float | None = 0.0  # None for a labeller, and where the training rows are not at hand
+    memorised: float | None = 0.0  # None where right answers are the job, or the training rows are not at hand
     recited: tuple[str, str] = ("", "")  # a cue from the training text, and what the model goes on with
     samples: list[Comparison] = field(default_factory=list)
     stopped: float | None = None  # the share of answers that end by themselves, of those that had room to

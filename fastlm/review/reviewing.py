@@ -235,7 +235,7 @@ def _scope(subject: Subject, evidence: Evidence) -> str:
         scope += f" {len(evidence.grades_after.unanswered)} could not be answered or scored, and count as wrong."
     for whose, grades in {"base's": evidence.grades_before, "model's": evidence.grades_after}.items():
         if grades and grades.n_cut:
-            scope += f" {grades.n_cut} of the {whose} answers were cut at the review's limit, and graded so."
+            scope += f" Of the {whose} answers, {_were(grades.n_cut)} cut at the review's limit, and graded so."
     return scope if subject.train else f"{scope} The training rows are not at hand, so reciting was not measured."
 
 # %% ../../nbs/review/08_reviewing.ipynb #365577f2

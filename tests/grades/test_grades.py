@@ -232,7 +232,7 @@ def test_there_is_room_for_the_longest_reference_and_a_loop_is_called_that(tok):
     with pytest.warns(FastlmWarning, match="They repeat themselves, so a higher limit would not help"):
         grades = learn.grade([{"question": "a", "answer": reference}], suppress_tokens=[tok.eos_token_id])
     assert len(tok.tokenize(grades.table.answer[0])) > len(tok.tokenize(reference)) > 256
-    assert "1 of them repeated themselves" in str(grades)
+    assert "1, of which 1 looped" in str(grades)
 
 
 def test_an_overlap_comes_with_the_figure_without_it():

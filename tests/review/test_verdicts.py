@@ -188,7 +188,7 @@ def test_never_stopping_and_long_answers_that_do(bases, seed):
     learn.dls = CausalLMDataLoaders.from_chats(records(rng, 60, story), learn.tokenizer, valid_pct=0.3)
     review = learn.review(base=False)
     assert review.stopped == 0
-    assert "of the model's answers were cut at the review's limit" in review.scope
+    assert re.search(r"Of the model's answers, \d+ were cut at the review's limit", review.scope)
 
 
 def test_a_second_stage_is_compared_with_the_first(bases, seed):
@@ -258,7 +258,7 @@ def test_short_answers_that_several_questions_have_are_no_reciting(bases, seed):
     learn.fit_steps(400, 5e-3)
     assert learn.grade(learn.dls.train).mean > 0.9
     review = learn.review()
-    assert review.memorised == 0
+    assert not review.memorised
     assert "word for word" not in str(review)
 
 
