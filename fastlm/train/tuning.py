@@ -22,6 +22,7 @@ from ..runtime.distributed import run_on_main, world_size
 from ..runtime.messages import notice
 from .best_weights import BestState, BestWeights, TableRow, duration
 from .clock import Clock
+from .metrics import noise_of
 from .recipe import Recipe, rate_factor
 from .recorder import recorder_of
 from .run import Run
@@ -35,11 +36,14 @@ class Progress:
     score: float = -math.inf
     loss: float = math.inf
     step: int = 0
+    is_clear: bool = False  # the last validation was progress, by more than noise
 
-    def note(self, step: int, score: float, loss: float) -> None:
+    def note(self, step: int, score: float, loss: float, noise: float = 0.0) -> None:
+        is_lower = loss + max(0.005 * abs(loss), 1e-3) < self.loss
+        self.is_clear = is_lower or score > self.score + noise
         if score > self.score:
             self.score, self.step = score, step
-        if loss + max(0.005 * abs(loss), 1e-3) < self.loss:
+        if is_lower:
             self.loss, self.step = loss, step
 
 # %% ../../nbs/train/28_tuning.ipynb #528d79da
@@ -147,7 +151,7 @@ class Tuning(BestWeights):
         fit, row = self.learn.active_fit, recorder_of(self.learn).rows[-1]
         super().after_epoch()
         if row.get("valid_loss") is not None:
-            self.last_progress.note(fit.done, self.rank_of(row)[0], row["valid_loss"])
+            self.last_progress.note(fit.done, self.rank_of(row)[0], row["valid_loss"], noise_of(self.learn, self.judge))
             has_stalled = fit.done - self.last_progress.step >= self.recipe.patience
             if has_stalled and self.stalled_at is None and fit.done <= fit.total / 2:
                 self.stalled_at = fit.done
@@ -171,8 +175,8 @@ class Tuning(BestWeights):
 
     @property
     def was_improving(self) -> bool:
-        "Whether the last validation was progress, and its weights were kept."
-        return self.stalled_at is None and self.last_progress.step == self.best_step == self.n_steps
+        "Whether the last validation was clear progress, and its weights were kept."
+        return self.stalled_at is None and self.last_progress.is_clear and self.best_step == self.n_steps
 
     def why_it_stopped(self) -> str:
         "Return a sentence on why the run ended, and on whether more would help."
