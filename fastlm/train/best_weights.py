@@ -62,6 +62,11 @@ class BestWeights(Callback):
             return -math.inf, -math.inf
         return ((row[self.judge] or 0.0) + allowance if self.judge else 0.0), -loss
 
+    def _beats_start(self, row: TableRow) -> bool:
+        is_graded = self.judge not in (None, "accuracy")
+        has_lower_loss = row["valid_loss"] < self.first["valid_loss"]
+        return self.rank_of(row) > self.rank_of(self.first) and (is_graded or has_lower_loss)
+
     def before_fit(self) -> None:
         self.learn.active_fit.keeps_best = True
         if not self.n_steps and math.isfinite(self.first["valid_loss"]):
@@ -74,7 +79,7 @@ class BestWeights(Callback):
         self.n_validations += 1
         is_end = self.is_last_fit and fit.done == fit.total
         allowance = noise_of(self.learn, self.judge) if is_end else 0.0
-        if self.rank_of(row) <= self.rank_of(self.first) or self.rank_of(row, allowance) <= self.rank_of(self.best):
+        if not self._beats_start(row) or self.rank_of(row, allowance) <= self.rank_of(self.best):
             return
         with uninterrupted():
             if is_end and not Callbacks(self.learn.cbs).of(SaveModelCallback):  # which would load its own best

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..data.layouts import Selection
 from ..data.loader import TokenLoader
+from ..lm.evaluation import evaluate_loader
 from ..review.passages import sample_of
 from ..runtime.basics import Options
 from ..runtime.distributed import run_on_main, world_size
@@ -72,7 +73,7 @@ class Tuning(BestWeights):
     ) -> None:
         super().__init__(learn, first)
         self.recipe, self.clock, self.valid_every = recipe, clock, valid_every
-        self.start = self.weights if recipe.blend < 1 else None
+        self.start = self.weights if recipe.blend < 1 or self.judge == "accuracy" else None
         self.last_progress = Progress()
         self.stalled_at: int | None = None
         self.is_fixed = self.is_blended = self.is_at_end = False
@@ -133,16 +134,34 @@ class Tuning(BestWeights):
         return f"At this speed, {fit.total:,} steps take {duration(self.clock.seconds_for(fit.total, fit.per_epoch))}."
 
     def _blend(self, is_wanted: bool) -> None:
-        if self.start and self.is_blended != is_wanted:
+        if self.start and self.recipe.blend < 1 and self.is_blended != is_wanted:
             with uninterrupted():
                 self.start.scale_change(self.recipe.blend if is_wanted else 1 / self.recipe.blend)
                 self.is_blended = is_wanted
 
     def before_validate(self) -> None:
         self.tick = time.perf_counter()
+        fit, losses = self.learn.active_fit, [row["valid_loss"] for row in recorder_of(self.learn).rows]
+        has_risen = bool(losses) and losses[-1] > min(self.first["valid_loss"], *losses)
+        if self.start and self.recipe.blend == 1 and fit.done == fit.total and has_risen:
+            self._blend_below_start()
         self._blend(True)
 
+    def _blend_below_start(self) -> None:
+        "Move the last weights back towards the start, until their loss is below its loss or half of the way."
+        for share in (0.75, 0.5):
+            if evaluate_loader(self.learn.model, self.learn.active_fit.valid).loss < self.first["valid_loss"]:
+                break
+            self._blend(False)
+            self.recipe = replace(self.recipe, blend=share)
+            self._blend(True)
+        if self.is_blended:
+            notice(f"The loss ended above its start, so {self.recipe.blend:.0%} of the change is tried.")
+
     def keep_weights(self) -> None:
+        loss = recorder_of(self.learn).rows[-1]["valid_loss"]
+        if self.recipe.blend == 1 and loss < self.first["valid_loss"] / 2:  # from there it will not climb back
+            self.start = None
         if self.weights is self.start:  # until now one copy was both
             self.weights = None
         super().keep_weights()

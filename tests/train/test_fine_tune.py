@@ -129,18 +129,36 @@ def test_only_a_clearly_better_grade_overrules_the_end(tok, base, n_right_at_end
     assert (learn.validate()[0] == pytest.approx(valid_losses(learn)[-1])) == keeps_the_end
 
 
-def test_on_conversations_a_rising_loss_does_not_overrule_the_end(tok, base, capsys):
-    def raise_the_loss(cb):
-        if not cb.training and cb.current_fit:
-            cb.learn.loss = cb.loss + cb.epoch
+@pytest.mark.parametrize(("rise", "keeps_the_end"), [(2, True), (9, False)])
+def test_on_conversations_only_a_loss_above_the_start_overrules_the_end(tok, base, capsys, rise, keeps_the_end):
+    def raise_the_last_loss(cb):
+        if not cb.training and cb.current_fit and cb.current_fit.done == cb.current_fit.total:
+            cb.learn.loss = cb.loss + rise
 
-    rising = Callback(after_loss=raise_the_loss)
     learn = tuner(CausalLMDataLoaders.from_labels(LABELLED[:54], tok, LABELLED[54:], seq_len=64), base)
-    learn.fine_tune(cbs=rising)
+    learn.fine_tune(cbs=Callback(after_loss=raise_the_last_loss))
     said = capsys.readouterr().err
-    assert "and kept the last weights" in said
-    assert "but the token accuracy was not clearly higher" in said
+    assert ("and kept the last weights" in said) == keeps_the_end
+    assert ("but the token accuracy was not clearly higher" in said) == keeps_the_end
     assert "past its best" not in " ".join(learn.review().findings)
+
+
+def test_last_weights_with_a_loss_above_the_start_move_back_towards_it(tok, capsys):
+    rows = [{"question": f"{i}", "answer": line} for i, line in enumerate(LINES)]
+    first = learner(CausalLMDataLoaders.from_chats(rows[40:], tok, valid_pct=0), settings={"n_layer": 1, "n_embd": 32})
+    first.fit_steps(120, 1e-2)
+    learn, last = tuner(CausalLMDataLoaders.from_chats(rows[:10], tok, rows[40:44]), first.save_pretrained("base")), {}
+    start = weights(learn)
+
+    def note_the_end(cb):
+        if cb.current_fit:
+            ends.append(weights(learn))
+
+    ends = []
+    learn.fine_tune(cbs=Callback(after_train=lambda _: last.update(weights(learn)), after_validate=note_the_end))
+    assert "ended above its start, so 50% of the change is tried" in capsys.readouterr().err
+    torch.testing.assert_close(ends[-1], {name: start[name].lerp(last[name], 0.5) for name in start})
+    assert learn.validate()[0] <= learn.recorder.start_loss
 
 
 def test_a_better_grade_outranks_a_lower_loss(tok, base):
