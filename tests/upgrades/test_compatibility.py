@@ -423,7 +423,7 @@ def test_an_earlier_split_is_looked_for_when_loaders_are_given_and_not_at_each_f
         assert looked.call_count == 2
 
 
-@pytest.fixture(params=["labeller-4", "labeller-5", "labeller-6"])
+@pytest.fixture(params=["labeller-4", "labeller-5", "labeller-6", "labeller-7"])
 def labeller(request):
     "What a release's labeller gave. Its files are copied to the working folder."
     shutil.copytree(FIXTURES.with_name(request.param), ".", dirs_exist_ok=True)
