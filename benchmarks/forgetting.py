@@ -115,7 +115,7 @@ def sentence_job(data: str, replay: bool) -> Result:
 
 
 def one_sentence(data: str, repeats: int) -> None:
-    "which questions get the one sentence that fine_tune() taught: with its blending alone, and with replay"
+    "which questions get the one sentence that fine_tune() taught, without replay and with it"
     keys = ["new complaints", "general questions"]
     results = {replay: run("forgetting.sentence_job", data=data, replay=replay) for replay in (False, True)}
     table(["replay", *keys], [[replay, *(result[key] for key in keys)] for replay, result in results.items()])
