@@ -9,9 +9,11 @@ import json
 import os
 import shlex
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 from unittest.mock import patch
 
@@ -64,6 +66,15 @@ def _made_up_restaurants(folder: Path) -> None:
         (folder / f"{split}.jsonl").write_text("\n".join(map(json.dumps, part)))
 
 
+def _made_up_geography(folder: Path) -> None:
+    folder.mkdir()
+    with closing(sqlite3.connect(folder / "geography.sqlite")) as database:
+        database.executescript("CREATE TABLE lake (area); INSERT INTO lake VALUES (3), (8), (21);")
+    rows = [f"lakes over {n},SELECT area FROM lake WHERE area > {n};" for n in range(24)]
+    for split, part in {"train": rows[:20], "test": rows[20:]}.items():
+        (folder / f"{split}.csv").write_text("\n".join(["question,answer", *part]))
+
+
 def shell(command: str) -> None:
     "Run a fastlm command, and print what a terminal would show."
     words = shlex.split(command)[1:]
@@ -77,7 +88,7 @@ def shell(command: str) -> None:
 
 
 def enter() -> None:
-    "Move to a new folder with corpus/, portuguese/, banking77/, e2e/, shakespeare.txt and two files of instructions."
+    "Move to a new folder with the tutorials' corpora, tables and files of instructions."
     data = Path(os.environ["FASTLM_DATA"]).resolve() if "FASTLM_DATA" in os.environ and not QUICK else None
     os.chdir(tempfile.mkdtemp())
     os.environ["FASTLM_CACHE"] = os.path.abspath("cache")
@@ -95,7 +106,9 @@ def enter() -> None:
     if data:
         shutil.copytree(data / "banking77", "banking77")
         shutil.copytree(data / "e2e", "e2e")
+        shutil.copytree(data / "geoquery", "geoquery")
     else:
+        _made_up_geography(Path("geoquery"))
         _made_up_restaurants(Path("e2e"))
         _made_up_intents(Path("banking77"))
     Path("shakespeare.txt").write_text(plays, encoding="utf-8")
