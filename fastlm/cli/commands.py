@@ -279,7 +279,7 @@ def export(args: Namespace) -> None:
 def answer(args: Namespace) -> None:
     lm = named_lm(args)
     questions = Questions(args.data, spec_of(args), lm.task)
-    options = {"temperature": 0, "max_new_tokens": 256} | answering_options(args)
+    options = {"max_new_tokens": 256} | answering_options(args)
     answer_file(lm, options, questions, args.out, args.overwrite, args.details)
     say(str(args.out))
 

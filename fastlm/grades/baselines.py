@@ -37,10 +37,8 @@ def _from_training(questions: list[str], train: Sequence[Example], has_labels: b
 
 def baseline_answers(examples: Sequence[Example], train: Sequence[Example], has_labels: bool) -> dict[str, list[str]]:
     "Return each baseline's answers to `examples`. `train` is shuffled, and may be empty."
-    questions, train = (
-        [example.question for example in examples],
-        [each for each in train if each.reference is not None],
-    )
+    questions = [example.question for example in examples]
+    train = [example for example in train if example.reference is not None]
     ((commonest, _),) = Counter(example.reference or "" for example in train or examples).most_common(1)
     answers = {"commonest answer": [commonest] * len(examples), "copy of the question": questions}
     if train:
@@ -86,6 +84,11 @@ class Contest:
         return self.interval is not None and self.interval.low > 0
 
     @property
+    def their_score(self) -> str:
+        "A sentence on what the baseline scores."
+        return f"The best baseline with no model, {self.baseline}, scores {self.theirs:.3f}."
+
+    @property
     def sentence(self) -> str:
         if self.is_won:
             outcome = "This beats it by more than noise"
@@ -93,4 +96,4 @@ class Contest:
             outcome = "This cannot be told from it"
         else:
             outcome = "This does not beat it"
-        return f"The best baseline with no model, {self.baseline}, scores {self.theirs:.3f}. {outcome}"
+        return f"{self.their_score} {outcome}"

@@ -108,7 +108,7 @@ def baseline(evidence: Evidence) -> Finding | None:
         return None  # it was taught one answer, and nothing could beat that answer
     status = "beaten" if contest.is_won else "close" if contest.ours > contest.theirs else "not beaten"
     lead = f"The lead over it is {contest.ours - contest.theirs:+.3f} ({_within(contest.interval)})."
-    sentence = f"The best baseline with no model, {contest.baseline}, scores {contest.theirs:.3f}. {lead}"
+    sentence = f"{contest.their_score} {lead}"
     return Finding(status, sentence, contest.theirs, len(evidence.tasks.examples), contest.interval)
 
 

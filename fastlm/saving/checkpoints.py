@@ -26,6 +26,7 @@ from ..models.checksums import Sample, same_weights
 from ..models.layers import trainable_params
 from ..models.loading import auto_class
 from ..models.lora import has_adapters
+from ..models.memory import leaves_room_to_work
 from ..models.modes import quiet_transformers
 from ..models.notes import source_of
 from ..models.parts import Model, unwrap_peft
@@ -219,7 +220,8 @@ def trained_adapters_in(folder: Path, placement: Placement) -> list[Path]:
         return []
     if not placement.four_bits:
         n_bytes = sum(weights.stat().st_size for weights in folder.glob("*.safetensors"))
-        if placement.dtype or not has_own_memory(placement.device) or n_bytes <= room_on(placement.device) * 5 / 6:
+        device = placement.device
+        if placement.dtype or not has_own_memory(device) or leaves_room_to_work(n_bytes, room_on(device)):
             return []
         notice(f"{folder} does not fit on this GPU merged, so it is opened as it trained: adapters on four bits.")
     return [file]

@@ -154,7 +154,8 @@ class Task:
         "Return how much of `held_out` any of the model's fits had, as far as it remembers."
         if held_out.has_turns:
             return repeated_records(held_out.stream, self.trained_on)
-        return Repeats(share_in_sketch(held_out.stream, eos, _decoded(self.sketch)) or 0.0 if self.sketch else 0.0)
+        share = share_in_sketch(held_out.stream, eos, _decoded(self.sketch)) if self.sketch else None
+        return Repeats(share or 0.0)
 
     @property
     def trained_on(self) -> np.ndarray:

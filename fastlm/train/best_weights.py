@@ -162,10 +162,8 @@ def closing_line(learn: Run, best: BestWeights, seconds: float, n_valid: int) ->
         remedy = f"Add data, or lower {option('lr')}."
         return f"{took}. No weights validated better than the starting ones, so those are kept. {remedy}"
     kept = "the last weights" if best.best_step == best.n_steps else f"the weights of step {best.best_step:,}"
-    start, figure = (
-        f"validation loss {best.first['valid_loss']:.4f}",
-        display_names([best.judge or "", "perplexity"])[0],
-    )
+    start = f"validation loss {best.first['valid_loss']:.4f}"
+    figure = display_names([best.judge or "", "perplexity"])[0]
     if best.judge:
         start += f" and {figure} {best.first[best.judge]:.4f}"
     end = validation_line(learn, best.best, n_valid).removeprefix("validation ")
