@@ -245,7 +245,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     add("--quantize", choices=["4bit"], help="hold the model in four bits")
 
 
-def _add_sampling(parser: argparse.ArgumentParser, max_new_tokens: int = 100, temperature: float = 0.8) -> None:
+def _add_sampling(parser: argparse.ArgumentParser, max_new_tokens: str = "100", temperature: float = 0.8) -> None:
     _add_model(parser)
     add = parser.add_argument_group("decoding").add_argument
     add("--max-new-tokens", type=int, help=f"default {max_new_tokens}")
@@ -264,13 +264,13 @@ def _add_generate(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_chat(parser: argparse.ArgumentParser) -> None:
-    _add_sampling(parser, 512)
+    _add_sampling(parser, "512")
     parser.add_argument("--system", metavar="TEXT", help="the system turn")
     parser.add_argument("--template-kwargs", type=_json_object, metavar="JSON", help="keywords for the chat template")
 
 
-def _add_answering(parser: argparse.ArgumentParser, what: str) -> None:
-    _add_sampling(parser, 256, temperature=0)
+def _add_answering(parser: argparse.ArgumentParser, what: str, max_new_tokens: str = "256") -> None:
+    _add_sampling(parser, max_new_tokens, temperature=0)
     _add_columns(parser, what)
     _add_reading(parser)
     parser.add_argument_group("memory").add_argument("--bs", type=_count, help="prompts at a time")
@@ -290,7 +290,7 @@ def _add_answer(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_grade(parser: argparse.ArgumentParser) -> None:
-    _add_answering(parser, "a table, JSON Lines, or a folder")
+    _add_answering(parser, "a table, JSON Lines, or a folder", "256, or more for a long reference")
     parser.add_argument("--grader", metavar="NAME", help=f"{_GRADER} (default: that of training, or one that suits)")
     parser.add_argument("--base", metavar="MODEL", help="compare with this model, row by row")
     parser.add_argument(

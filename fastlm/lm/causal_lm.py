@@ -386,7 +386,6 @@ def graded(
     lm: CausalLM, examples: Sequence[Example], grader: Grader, options: Options, places: Sequence[str] = ()
 ) -> Grades:
     "Return the grades of `lm` on `examples`. `options` are `answer`'s."
-    check_grader(grader)
     answerer = answerer_of(lm, {"temperature": 0} | _with_room(lm, examples, options))
     prompts = [example.prompt for example in examples]
     answerer.check_templated(prompts)

@@ -77,6 +77,15 @@ def _baselines_of(learn: Run) -> Figures:
     return {"measured": f"{name_of(grader)} on {valid.counted(len(examples), 'validation')}"} | scores.mean().to_dict()
 
 # %% ../../nbs/train/11_card_record.ipynb #f25031da
+def _kept_baselines(learn: Run) -> Figures:
+    "Return the baselines' figures, which are measured again only for other rows, another grader or other labels."
+    lasting = learn.lasting
+    wanted_for = learn.dls.train.dataset, learn.dls.valid.dataset, grader_of(learn), learn.lm.labels
+    if lasting.baselines_for != wanted_for:
+        lasting.baselines, lasting.baselines_for = _baselines_of(learn), wanted_for
+    return lasting.baselines
+
+
 def _settings_of(learn: Run) -> Figures:
     "Return the settings of the fit that is ending, as the card lists them."
     fit = learn.active_fit
@@ -116,7 +125,7 @@ class CardRecord(Callback):
         lm.card_facts = replace(lm.card_facts, review={})
         note_training(self.learn)
         if not self.learn.active_fit.done:
-            lm.card_facts = replace(lm.card_facts, baselines=_baselines_of(self.learn))
+            lm.card_facts = replace(lm.card_facts, baselines=_kept_baselines(self.learn))
 
     def after_validate(self) -> None:
         learn = self.learn

@@ -26,6 +26,7 @@ from ..objectives.objective import Objective
 from ..objectives.replay import Replay
 from ..runtime.basics import Options
 from ..runtime.devices import BatchLimit
+from ..saving.provenance import Figures
 from ..tokens.tokenizers import Tokenizer
 from .events import Callbacks
 from .fit_plan import Fit, TokenBudget
@@ -44,6 +45,8 @@ class Lasting:
     valid_limit: BatchLimit = field(default_factory=BatchLimit)
     unused_rows: AddedRows | None = None  # of added tokens that no row has, and that an earlier release trained
     n_updates: int = 0  # of the weights, in the fits that have ended
+    baselines: Figures = field(default_factory=dict)  # kept, since a user's grader may be slow or cost money
+    baselines_for: tuple[object, ...] = ()  # the rows, the grader and the labels
 
 # %% ../../nbs/train/08_run.ipynb #6df1f09d
 class Loaders(Protocol):

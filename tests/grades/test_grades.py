@@ -247,3 +247,20 @@ def test_a_long_wrong_answer_is_cut_where_it_differs():
     assert "population > 150000" in said
     assert "population < 150000" in said
     assert "×" not in said
+
+
+def test_the_cards_baselines_are_graded_once_for_the_same_rows(tok):
+    def grader(answer, reference):
+        graded.append(answer)
+        return answer == reference
+
+    graded, rows = [], [{"question": f"cat {n}", "answer": f"dog {n}"} for n in range(12)]
+    dls = CausalLMDataLoaders.from_chats(rows[:8], tok, rows[8:])
+    learn = learner(dls, metrics=Graded(grader, max_new_tokens=1))
+    learn.fine_tune(1)
+    learn.fit_steps(1)
+    assert graded.count("cat 11") == 1  # the copy of a question
+    learn.dls = CausalLMDataLoaders.from_chats(rows[:8], tok, rows[10:])
+    learn.fit_steps(1)
+    assert graded.count("cat 11") == 2
+    assert learn.lm.card_facts.baselines["measured"] == "grader on 2 validation conversations"
