@@ -213,32 +213,46 @@ def _ways_to_learn(args: Namespace) -> Options:
     return options
 
 # %% ../../nbs/cli/02_training.ipynb #044d305a
+def _reading_as_before(plain: DataSpec, before: DataSpec) -> DataSpec:
+    "Return `plain` with the extensions, the encodings and the rule for bad rows of the run `before`."
+    reading = replace(plain, extensions=before.extensions, bad_rows=before.bad_rows)
+    if before.encoding == plain.encoding:
+        return reading
+    others = [before.encoding] if isinstance(before.encoding, str) else before.encoding or []
+    # A newer file may be in UTF-8, which is seldom mistaken.
+    return replace(reading, encoding=list(dict.fromkeys(["utf-8", *others])))
+
+
+def _has_folder(data: Path, names: str | Iterable[str]) -> bool:
+    return any((data / name).is_dir() for name in ([names] if isinstance(names, str) else names))
+
+
+def _rows_as_before(args: Namespace, spec: DataSpec, before: DataSpec) -> DataSpec:
+    "Return `spec` with the shape of rows and the names of splits of the run `before`, where no flag names others."
+    kept = ["max_len", "by_line", "seq_len"] if before.kind == "text" else ["max_len", "train_on"]
+    kept += [name for name in ("train_names", "valid_names") if _has_folder(args.data, getattr(before, name))]
+    return replace(spec, **{name: getattr(before, name) for name in kept} | given(args, *kept))
+
+
+def _notice_taken_over(args: Namespace, spec: DataSpec, before: DataSpec) -> None:
+    taken = {name: value for name, value in spec.to_dict().items() if before.to_dict().get(name) == value}
+    names = [name for name in taken if not given(args, name) and name not in ("kind", "seq_len")]
+    if names:
+        flags = (option(name.removesuffix("_names"), taken[name]) for name in names)
+        notice(f"As for {args.model}: {' '.join(flags)}")
+
+# %% ../../nbs/cli/02_training.ipynb #aecdfc3f
 def _source_as_before(args: Namespace) -> DataSource:
     "Return the data, read as that of `--model` was."
     plain, folder = DataSpec(kind="prompts" if args.reward else None), Path(args.model or "").expanduser()
     before = saved_provenance(folder).task.spec if args.model and holds_model(folder) else DataSpec()
     if not before.kind:
         return named_source(args, spec_of(args, plain))
-    reading = replace(plain, extensions=before.extensions, bad_rows=before.bad_rows)
-    if before.encoding != plain.encoding:  # a newer file may be in UTF-8, which is seldom mistaken
-        others = [before.encoding] if isinstance(before.encoding, str) else before.encoding or []
-        reading = replace(reading, encoding=list(dict.fromkeys(["utf-8", *others])))
-    source = named_source(args, spec_of(args, reading), before)
+    source = named_source(args, spec_of(args, _reading_as_before(plain, before)), before)
     if source.spec.kind == before.kind:
-        kept = ["max_len", "by_line", "seq_len"] if before.kind == "text" else ["max_len", "train_on"]
-        kept += [name for name in ("train_names", "valid_names") if _has_folder(args.data, getattr(before, name))]
-        rows = {name: getattr(before, name) for name in kept} | given(args, *kept)
-        source = replace(source, spec=replace(source.spec, **rows))
-    taken = {name: value for name, value in source.spec.to_dict().items() if before.to_dict().get(name) == value}
-    names = [name for name in taken if not given(args, name) and name not in ("kind", "seq_len")]
-    if names:
-        flags = (option(name.removesuffix("_names"), taken[name]) for name in names)
-        notice(f"As for {args.model}: {' '.join(flags)}")
+        source = replace(source, spec=_rows_as_before(args, source.spec, before))
+    _notice_taken_over(args, source.spec, before)
     return source
-
-
-def _has_folder(data: Path, names: str | Iterable[str]) -> bool:
-    return any((data / name).is_dir() for name in ([names] if isinstance(names, str) else names))
 
 # %% ../../nbs/cli/02_training.ipynb #3cf87c77
 _LEARNING = "precision drop_mult accum_steps lora lr wd sampled_softmax compile grad_checkpoint quantize shard"

@@ -211,8 +211,8 @@ class TokenLoader(TfmdDL):
         return self.spec.seq_len or min(USUAL_ROW, self.seq_len)
 
     def __repr__(self) -> str:
-        layout = self.dataset
-        return f"{layout.counted(len(layout))} ({len(layout.stream):,} tokens) in {len(self):,} batches"
+        layout, batches = self.dataset, "1 batch" if len(self) == 1 else f"{len(self):,} batches"
+        return f"{layout.counted(len(layout))} ({len(layout.stream):,} tokens) in {batches}"
 
     def fit_context(self, context: int | None) -> None:
         "Refuse a `seq_len` that was asked for and is past `context`; lower a default one."
