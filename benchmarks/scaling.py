@@ -12,6 +12,11 @@ from typing import Any
 
 from benchmarks.harness import run, table
 
+LLAMAS = {
+    "1B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
+    "8B": {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32},
+}
+
 
 def sampled(data: str, sampled_softmax: bool, n_steps: int) -> dict[str, float]:
     from fastai.torch_core import set_seed
@@ -54,25 +59,24 @@ def four_bits(data: str, repeats: int) -> None:
 
 
 def host_memory(data: str, repeats: int) -> None:
-    "the host's peak memory while a model of 3B random weights is loaded in four bits, tuned, saved and opened again"
+    "the host's peak memory while a model of 8B random weights is loaded in four bits, tuned, saved and opened again"
     with tempfile.TemporaryDirectory() as folder:
-        run("scaling.random_model", folder=folder)
+        run("scaling.random_model", size="8B", folder=folder)
         stages = run("scaling.life_of_a_model", data=data, folder=folder)["stages"]
     table(["", "peak private MB", "seconds"], [[name, *figures] for name, figures in stages.items()])
 
 
-def random_model(folder: str) -> dict[str, float]:
-    "Save random weights in the shape of Llama 3.2 3B, in bf16. Its layers are all the same, which is quicker."
+def random_model(size: str, folder: str) -> dict[str, float]:
+    "Save random weights in the shape of the Llama 3 of this `size`, in bf16. Its layers are all the same, for speed."
     import torch
     from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-    shape = {"hidden_size": 3072, "intermediate_size": 8192, "num_attention_heads": 24, "num_key_value_heads": 8}
     with torch.device("meta"):
-        config = LlamaConfig(vocab_size=128_256, num_hidden_layers=28, tie_word_embeddings=True, **shape)
+        config = LlamaConfig(vocab_size=128_256, num_key_value_heads=8, max_position_embeddings=8192, **LLAMAS[size])
         model = LlamaForCausalLM(config).bfloat16()
     values = cache(lambda shape: (0.02 * torch.randn(shape)).bfloat16())
     weights = {name: values(p.shape).clone() for name, p in model.named_parameters()}
-    model.save_pretrained(Path(folder, "base"), state_dict=weights)
+    model.save_pretrained(Path(folder, "base"), state_dict=weights, max_shard_size="5GB")
     AutoTokenizer.from_pretrained("distilgpt2").save_pretrained(Path(folder, "base"))
     return {}
 

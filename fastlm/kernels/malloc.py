@@ -13,9 +13,9 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
 from .loss import LARGE_BATCH
+from ..models.parts import Model, input_device
+from ..models.placing import is_quantized
 
 # %% ../../nbs/kernels/08_malloc.ipynb #b7b2d7b8
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
@@ -29,12 +29,12 @@ def _may_tune_malloc() -> bool:
 
 
 @contextmanager
-def reusing_freed_memory(device: torch.device, tokens: int = 0) -> Iterator[None]:
-    "Keep freed memory while working on batches of `tokens` tokens."
+def reusing_freed_memory(model: Model, tokens: int = 0) -> Iterator[None]:
+    "Keep freed memory while `model` works on batches of `tokens` tokens."
     global _keepers
-    libc = ctypes.CDLL(None) if device.type == "cpu" and not _keepers and _may_tune_malloc() else None
+    libc = ctypes.CDLL(None) if input_device(model).type == "cpu" and not _keepers and _may_tune_malloc() else None
     if libc:
-        if tokens <= LARGE_BATCH:
+        if tokens <= LARGE_BATCH and not is_quantized(model):
             libc.mallopt(_MMAP_MAX, 0)
         else:
             libc.mallopt(_MMAP_THRESHOLD, 8 << 20)

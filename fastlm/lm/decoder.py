@@ -210,7 +210,7 @@ class Decoder(Generator):
         with self.working():
             if self.has_fast_path and (len(waiting) > 1 or any(row.constraint for row in waiting)):
                 with (
-                    reusing_freed_memory(input_device(self.model)),
+                    reusing_freed_memory(self.model),
                     faster_kernels(self.model),
                 ):
                     waiting = self._decode_with_kv_cache(waiting, advance)

@@ -37,7 +37,7 @@ class Scorer:
     def __enter__(self) -> "Scorer":
         with ExitStack() as stack:
             stack.enter_context(eval_mode(self.network))
-            stack.enter_context(reusing_freed_memory(self.network.device))
+            stack.enter_context(reusing_freed_memory(self.network.hf))
             stack.enter_context(faster_kernels(self.network.hf))
             self._stack = stack.pop_all()
         return self

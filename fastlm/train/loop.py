@@ -105,7 +105,7 @@ def _fit_with_events(learn: Run, fit: Fit, train: TokenLoader) -> None:
     learn.n_epoch, learn.epoch = fit.n_epoch, 0
     n_tokens = min(round(fit.rows * train.dataset.mean_length), fit.bs * fit.usual_row)  # of a usual micro-batch
     with (
-        reusing_freed_memory(train.device, n_tokens),
+        reusing_freed_memory(learn.lm.model, n_tokens),
         faster_kernels(learn.lm.model, fit.forward.compiled),
     ):
         with_events(learn, "fit", run_epochs, CancelFitException)

@@ -79,7 +79,7 @@ def validation_of(learn: Run, dl: Iterable[Sequence[Tensor]], cbs: object = None
         dl.fit_context(context_length(learn.lm.model))
     prepare_objectives(learn, [dl])
     fill_reference(learn)
-    with keeping_history(learn), reusing_freed_memory(learn.dls.device), faster_kernels(learn.lm.model):
+    with keeping_history(learn), reusing_freed_memory(learn.lm.model), faster_kernels(learn.lm.model):
         with learn.validation_context(cbs=cbs):
             validate_on(learn, dl)
     figures = Validation(learn.final_record)

@@ -5,6 +5,7 @@ import os
 import re
 import sys
 from pathlib import Path
+from unittest.mock import Mock, call
 
 import psutil
 import pytest
@@ -107,6 +108,16 @@ def test_a_model_tuned_in_four_bits_is_saved_as_its_base_was_and_opens_in_four_b
     capsys.readouterr()
     assert main("evaluate out text.txt --quantize 4bit --json".split()) == 0
     assert json.loads(capsys.readouterr().out)["loss"] == pytest.approx(tuned_in_four_bits, abs=1e-3)
+
+
+@pytest.mark.parametrize("quantize, large_blocks", [(None, call(-4, 0)), ("4bit", call(-3, 8 << 20))])
+def test_a_fit_in_four_bits_gives_large_blocks_back_to_the_system(tok, monkeypatch, quantize, large_blocks):
+    base = learner(loaders(tok), "llama", {"hidden_size": 64}).save_pretrained("base")
+    learn, ctypes = causal_lm_learner(loaders(tok), base, lora=4, quantize=quantize), Mock()
+    monkeypatch.setattr("fastlm.kernels.malloc.ctypes", ctypes)
+    monkeypatch.setattr("fastlm.kernels.malloc._may_tune_malloc", lambda: True)
+    learn.fit_steps(1)
+    assert ctypes.CDLL().mallopt.call_args_list[0] == large_blocks  # M_MMAP_MAX, or M_MMAP_THRESHOLD
 
 
 def test_it_opens_as_it_trained_on_a_card_too_small_for_it_and_goes_on_training(tuned_in_four_bits, tok, monkeypatch):
