@@ -2,14 +2,15 @@
 
 import csv
 import json
+import statistics
 import time
 from pathlib import Path
 from typing import Any
 
+from benchmarks.contenders import DEVICE, WARM_UP, durations, fastai_ticks, mark
 from benchmarks.harness import compare, in_turn, run, table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-WARM_UP = 2  # steps
 
 
 def instructions(data: str) -> list[dict[str, Any]]:
@@ -27,12 +28,11 @@ def only(rows: list[dict[str, Any]], *keys: str) -> list[dict[str, Any]]:
     return [{key: row[key] for key in keys} for row in rows]
 
 
-def _rate(ticks: list[float], bs: int) -> dict[str, float]:
-    return {"rows/s": bs * (len(ticks) - WARM_UP) / (ticks[-1] - ticks[WARM_UP - 1])}
+def _rate(ticks: list[Any], bs: int) -> dict[str, float]:
+    return {"rows/s": bs / statistics.fmean(durations(ticks[WARM_UP - 1 :]))}
 
 
 def _ours(dls: Any, precision: str = "fp32") -> dict[str, float]:
-    from benchmarks.contenders import fastai_ticks
     from fastlm import causal_lm_learner
 
     learn, ticks = causal_lm_learner(dls, precision=precision), []
@@ -46,27 +46,28 @@ def _theirs(trainer: Any, config: Any, rows: list[dict[str, Any]], bs: int = 8, 
 
     class Ticks(TrainerCallback):
         def on_step_end(*_: Any, **__: Any) -> None:
-            ticks.append(time.perf_counter())
+            ticks.append(mark())
 
-    ticks: list[float] = []
+    ticks: list[Any] = []
     settings |= {"num_train_epochs": 1, "per_device_train_batch_size": bs, "gradient_checkpointing": False}
     settings.setdefault("bf16", False)
-    arguments = config("out", use_cpu=True, save_strategy="no", report_to=[], **settings)
+    arguments = config("out", use_cpu=DEVICE == "cpu", save_strategy="no", report_to=[], **settings)
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype="float32")
     trainer(model, args=arguments, train_dataset=Dataset.from_list(rows), callbacks=[Ticks()]).train()
     return _rate(ticks, bs)
 
 
 def _queries(data: str) -> list[dict[str, Any]]:
-    "Return ten steps' worth of GeoQuery."
+    "Return ten steps' worth of GeoQuery, or on a GPU all of it."
     with open(Path(data, "geoquery", "train.csv"), encoding="utf-8", newline="") as file:
-        return [
+        rows = [
             {
                 "prompt": [{"role": "user", "content": row["question"]}],
                 "completion": [{"role": "assistant", "content": row["answer"]}],
             }
             for row in csv.DictReader(file)
-        ][::7][:80]
+        ]
+    return rows[::7][:80] if DEVICE == "cpu" else rows
 
 
 def products_job(data: str) -> dict[str, float]:
@@ -89,7 +90,7 @@ def chat_job(who: str, data: str, precision: str = "fp32", task: str = "instruct
     if who == "fastlm":
         from fastlm import CausalLMDataLoaders
 
-        return _ours(CausalLMDataLoaders.from_chats(rows, MODEL, valid_pct=0, seed=0, device="cpu"), precision)
+        return _ours(CausalLMDataLoaders.from_chats(rows, MODEL, valid_pct=0, seed=0), precision)
     from trl import SFTConfig, SFTTrainer
 
     return _theirs(SFTTrainer, SFTConfig, rows, padding_free=True, max_length=None, bf16=precision == "bf16")
@@ -101,7 +102,7 @@ def pair_job(who: str, data: str) -> dict[str, float]:
     if who == "fastlm":
         from fastlm import CausalLMDataLoaders
 
-        return _ours(CausalLMDataLoaders.from_preferences(rows, MODEL, valid_pct=0, seed=0, device="cpu"))
+        return _ours(CausalLMDataLoaders.from_preferences(rows, MODEL, valid_pct=0, seed=0))
     from trl import DPOConfig, DPOTrainer
 
     return _theirs(DPOTrainer, DPOConfig, rows, precompute_ref_log_probs=True)

@@ -42,15 +42,17 @@ class Job:
     dropout: float = 0.1
     lr: float = 3e-4
     precision: str = "fp32"
+    checkpoint: str = MODEL
     options: dict[str, Any] = field(default_factory=dict)
     ticks: list[Any] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         set_seed(0)
-        self.file, self.tokenizer = Path(self.data, "tinyshakespeare.txt"), AutoTokenizer.from_pretrained(MODEL)
-        self.model = AutoModelForCausalLM.from_pretrained(
-            MODEL, resid_pdrop=self.dropout, embd_pdrop=self.dropout, attn_pdrop=self.dropout
-        ).to(DEVICE)
+        self.file = Path(self.data, "tinyshakespeare.txt")
+        self.tokenizer = AutoTokenizer.from_pretrained(self.checkpoint)
+        dropouts = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop"], self.dropout)  # only GPT-2 has them
+        config = AutoConfig.from_pretrained(self.checkpoint, **dropouts)
+        self.model = AutoModelForCausalLM.from_pretrained(self.checkpoint, config=config, dtype="float32").to(DEVICE)
 
     def tick(self) -> None:
         self.ticks.append(mark())
