@@ -5,12 +5,15 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
+import torch
+
 from benchmarks import (
     answers,
     chats,
     corpus,
     fine_tuning,
     forgetting,
+    gpu,
     half,
     races,
     recipes,
@@ -25,7 +28,6 @@ ALL = [
     suite.suite,
     fine_tuning.minutes,
     speed.training,
-    speed.large_batches,
     speed.memory,
     speed.fused_loss,
     races.against_defaults,
@@ -50,10 +52,11 @@ ALL = [
     scaling.host_memory,
     scaling.sharding,
 ]
+ON_A_GPU = [gpu.gpu_races, gpu.card_memory, speed.large_batches]
 
 
 def main() -> None:
-    named = {benchmark.__name__: benchmark for benchmark in ALL}
+    named = {benchmark.__name__: benchmark for benchmark in ALL + ON_A_GPU}
     listing = "\n".join(f"  {name:18} {benchmark.__doc__}" for name, benchmark in named.items())
     parser = argparse.ArgumentParser(
         "python -m benchmarks", epilog=listing, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -68,8 +71,11 @@ def main() -> None:
     args = parser.parse_intermixed_args()
     if unknown := set(args.names) - set(named):
         parser.error(f"no benchmark named {', '.join(unknown)}")
+    needs_gpu = [] if torch.cuda.is_available() else [benchmark.__name__ for benchmark in ON_A_GPU]
+    if impossible := set(args.names) & set(needs_gpu):
+        parser.error(f"torch sees no GPU for {', '.join(impossible)}")
     print(platform.platform(), *(f"{name} {version(name)}" for name in ("torch", "transformers", "fastai")), sep=", ")
-    for name in args.names or named:
+    for name in args.names or [name for name in named if name not in needs_gpu]:
         print(f"\n## {name}: {named[name].__doc__}\n", flush=True)
         named[name](str(args.data.resolve()), args.repeats)
 

@@ -19,11 +19,6 @@ def training(data: str, repeats: int) -> None:
 
 def large_batches(data: str, repeats: int) -> None:
     "on a GPU only: tokens a second and peak memory in bf16 at 16 × 1024, dropout 0.1"
-    import torch
-
-    if not torch.cuda.is_available():
-        print("Skipped: there is no GPU.")
-        return
     shape = {"precision": "bf16", "bs": 16, "seq_len": 1024, "steps": 16}
     jobs = {who: _train(data, who, **shape) for who in CONTENDERS}
     jobs["fastlm, compiled"] = _train(data, "fastlm", options={"compile": True}, **shape)
