@@ -2168,6 +2168,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'fastlm.text.labels.Labels.spelled': ('text/labels.html#labels.spelled', 'fastlm/text/labels.py'),
                                     'fastlm.text.labels.Labels.split': ('text/labels.html#labels.split', 'fastlm/text/labels.py'),
                                     'fastlm.text.labels._folded': ('text/labels.html#_folded', 'fastlm/text/labels.py'),
+                                    'fastlm.text.labels._shown': ('text/labels.html#_shown', 'fastlm/text/labels.py'),
                                     'fastlm.text.labels._spellings': ('text/labels.html#_spellings', 'fastlm/text/labels.py'),
                                     'fastlm.text.labels.check_spellings': ('text/labels.html#check_spellings', 'fastlm/text/labels.py')},
             'fastlm.text.messages': { 'fastlm.text.messages.Conversation': ('text/messages.html#conversation', 'fastlm/text/messages.py'),

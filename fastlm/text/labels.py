@@ -28,13 +28,18 @@ def _spellings(labels: Iterable[str]) -> dict[str, list[str]]:
     return dict(spellings)
 
 
+def _shown(label: str) -> str:
+    "Quote `label`. An accent that is stored apart from its letter, as in file names from macOS, shows as its code."
+    return repr(label) if unicodedata.is_normalized("NFC", label) else ascii(label)
+
+
 def check_spellings(labels: Iterable[str], settled: Iterable[str] = ()) -> None:
     "Refuse `labels` that may be spellings of each other, or of one that is `settled`."
     settled = set(settled)
     for alike in _spellings([*labels, *settled]).values():
         if len(alike) > 1 and not settled.issuperset(alike):
             raise InputError(
-                f"The labels {first_few([repr(label) for label in alike])} may be one label or several. Pass "
+                f"The labels {first_few([_shown(label) for label in alike])} may be one label or several. Pass "
                 f"{option('labels')} with the whole set: with one of these spellings, or with each that is a label."
             )
 

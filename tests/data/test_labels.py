@@ -148,6 +148,8 @@ def test_spellings_of_a_label_are_an_error_until_the_set_is_listed():
         labelled(rows[::3], valid=rows[1:2])
     assert [label for _, label in read(rows, labels=["spam", "ham"])] == ["spam"] * 3 + ["ham"]
     assert labelled(with_labels(["news", "news ", " news"])).labels == ["news"]
+    with pytest.raises(ValueError, match=r"'cafe\\u0301', 'café' may be one label"):
+        labelled(with_labels(["cafe\u0301", "caf\xe9"]))
     assert read(with_labels(["cafe\u0301"]), labels=["caf\xe9"]) == [("text 0", "caf\xe9")]
 
 
