@@ -37,6 +37,7 @@ ALL = [
     chats.many_conversations,
     answers.answering,
     release.beside_release,
+    release.longer_fit,
     half.half_answers,
     forgetting.replay,
     forgetting.one_sentence,

@@ -57,8 +57,8 @@ def _theirs(trainer: Any, config: Any, rows: list[dict[str, Any]], bs: int = 8, 
     return _rate(ticks, bs)
 
 
-def _queries(data: str) -> list[dict[str, Any]]:
-    "Return ten steps' worth of GeoQuery, or on a GPU all of it."
+def _queries(data: str, n_rows: int) -> list[dict[str, Any]]:
+    "Return `n_rows` of GeoQuery, evenly spaced."
     with open(Path(data, "geoquery", "train.csv"), encoding="utf-8", newline="") as file:
         rows = [
             {
@@ -67,16 +67,16 @@ def _queries(data: str) -> list[dict[str, Any]]:
             }
             for row in csv.DictReader(file)
         ]
-    return rows[::7][:80] if DEVICE == "cpu" else rows
+    return rows[:: len(rows) // n_rows][:n_rows]
 
 
-def products_job(data: str) -> dict[str, float]:
+def products_job(data: str, n_queries: int) -> dict[str, float]:
     "The work of the linear layers on one row of GeoQuery: the body's on distinct tokens, and the head's on targets."
     from fastlm import CausalLMDataLoaders, load_lm
     from fastlm.data.layouts import IGNORE, row_length
     from fastlm.kernels.packing import pack
 
-    dls = CausalLMDataLoaders.from_chats(_queries(data), MODEL, valid_pct=0, seed=0, device="cpu")
+    dls = CausalLMDataLoaders.from_chats(_queries(data, n_queries), MODEL, valid_pct=0, seed=0, device="cpu")
     model = load_lm(MODEL).model
     body, head = model.num_parameters(exclude_embeddings=True), model.get_output_embeddings().weight.numel()
     n_products = 0
@@ -85,8 +85,9 @@ def products_job(data: str) -> dict[str, float]:
     return {"GFLOP": 6 * n_products / len(dls.train_ds) / 1e9}
 
 
-def chat_job(who: str, data: str, precision: str = "fp32", task: str = "instructions") -> dict[str, float]:
-    rows = _queries(data) if task == "geoquery" else only(instructions(data)[:935:10][:88], "prompt", "completion")
+def chat_job(who: str, data: str, precision: str = "fp32", n_queries: int = 0) -> dict[str, float]:
+    "The rate of one pass over `n_queries` of GeoQuery, or else over 88 of the instructions."
+    rows = _queries(data, n_queries) if n_queries else only(instructions(data)[:935:10][:88], "prompt", "completion")
     if who == "fastlm":
         from fastlm import CausalLMDataLoaders
 

@@ -24,7 +24,7 @@ def gpu_races(data: str, repeats: int) -> None:
     text, queries = {"job": "contenders.train", "data": data}, {"job": "chats.chat_job", "data": data}
     _race("distilgpt2, 16 × 1,024", repeats, text | {"bs": 16, "seq_len": 1024, "steps": 16}, "trainer", "tokens/s")
     _race("SmolLM2, 8 × 512", repeats, text | {"checkpoint": MODEL, "bs": 8, "seq_len": 512}, "trainer", "tokens/s")
-    _race("SmolLM2, GeoQuery", repeats, queries | {"task": "geoquery"}, "trl", "rows/s")
+    _race("SmolLM2, GeoQuery", repeats, queries | {"n_queries": 600}, "trl", "rows/s")
     with tempfile.TemporaryDirectory() as folder:
         run("scaling.random_model", size="1B", folder=folder)
         large = {"checkpoint": str(Path(folder, "base")), "bs": 4, "seq_len": 1024, "steps": 16}

@@ -25,11 +25,11 @@ def _release() -> Iterator[dict[str, str]]:
         yield {"PYTHONPATH": f"{folder}{os.pathsep}{root}"}
 
 
-def _race(repeats: int, job: Result, peer: str, key: str, limit: float) -> None:
+def _race(repeats: int, job: Result, peer: str | None, key: str, limit: float) -> None:
     "Print the race of `job`. `limit` is the rate that its matrix products alone would allow."
     with _release() as env:
         jobs = {"fastlm": job | {"who": "fastlm"}, "0.2.0": job | {"who": "fastlm", "env": env}}
-        if job["precision"] == "bf16":
+        if peer and job["precision"] == "bf16":
             jobs[peer] = job | {"who": peer}
         results = in_turn(repeats, jobs)
     for other in list(jobs)[1:]:
@@ -38,12 +38,22 @@ def _race(repeats: int, job: Result, peer: str, key: str, limit: float) -> None:
     table(["", "share of the limit"], [[name, median(runs, key) / limit] for name, runs in results.items()])
 
 
+def _race_on_queries(data: str, repeats: int, precision: str, n_queries: int, peer: str | None) -> None:
+    row_gflop = run("chats.products_job", data=data, n_queries=n_queries)["GFLOP"]
+    limit = run("contenders.limit", precision=precision)["GFLOP/s"] / row_gflop
+    job = {"job": "chats.chat_job", "data": data, "precision": precision, "n_queries": n_queries}
+    _race(repeats, job, peer, "rows/s", limit)
+
+
+def longer_fit(data: str, repeats: int) -> None:
+    "38 steps on GeoQuery beside 0.2.0, in bf16 on a CPU that has it: the cost of new shapes, and of a growing heap"
+    _race_on_queries(data, repeats, "bf16" if has_bf16() else "fp32", 300, None)
+
+
 def beside_release(data: str, repeats: int) -> None:
     "steps on text and on GeoQuery beside 0.2.0; on a CPU with bf16, also in that and beside the peers"
-    row_gflop = run("chats.products_job", data=data)["GFLOP"]
     for precision in ("bf16", "fp32") if has_bf16() else ("fp32",):
         limit, shared = run("contenders.limit", precision=precision), {"data": data, "precision": precision}
         table([precision, "GFLOP/s"], [["a large matrix product", limit["GFLOP/s"]]])
         _race(repeats, shared | {"job": "contenders.train"}, "trainer", "tokens/s", limit["tokens/s"])
-        queries = shared | {"job": "chats.chat_job", "task": "geoquery"}
-        _race(repeats, queries, "trl", "rows/s", limit["GFLOP/s"] / row_gflop)
+        _race_on_queries(data, repeats, precision, 80, "trl")
