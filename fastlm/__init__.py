@@ -1,6 +1,6 @@
 """Fine-tune Hugging Face causal language models with fastai"""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 import warnings as _warnings
 from importlib import import_module as _import_module
