@@ -159,7 +159,7 @@ def _add_common_train(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", required=True, type=_path, metavar="DIR", help="where the model is saved")
     parser.add_argument("--overwrite", action="store_true", help="replace a model in DIR")
     add = parser.add_mutually_exclusive_group().add_argument
-    add("--minutes", type=float, metavar="N", help="end within this time (default: train for as long as it helps)")
+    add("--minutes", type=float, metavar="N", help="end within this time (default: a length that suits the data)")
     add("--epochs", type=_count, metavar="N", help="or after so many passes over the data")
     add("--steps", type=_count, metavar="N", help="or after so many optimizer steps")
     parser.add_argument("--lora", type=_count, metavar="RANK", help="train LoRA adapters only, in less memory")

@@ -83,7 +83,7 @@ def _workload(learn: Run, cbs: Callbacks, minutes: float | None) -> Workload:
 
 # %% ../../nbs/train/29_fine_tune.ipynb #1e1f5b57
 def fine_tune_by_itself(learn: Run, minutes: float | None, valid_every: int | None, options: Options) -> None:
-    "Train `learn` for as long as it helps, validating every `valid_every` steps if given. `options` go to `fit`."
+    "Train `learn` by the recipe for its data, validating every `valid_every` steps if given. `options` go to `fit`."
     clock, users_cbs = Clock(minutes), L(options.get("cbs"))
     cbs = Callbacks([*learn.cbs, *users_cbs.map(adapt_callback)])
     _check_options(options, cbs)

@@ -178,7 +178,7 @@ class Schedules(Fitting):
         minutes: float | None = None,
         **options: Any,
     ) -> None:
-        """Train for as long as it helps, or for at most `minutes`, and end on the best weights.
+        """Train for a length that suits the data, or for at most `minutes`, and end on the best weights.
 
         With `epochs`, it has fastai's two phases: the last group for `freeze_epochs` (1), then all groups at
         discriminative rates, with `lr_mult` (10), `pct_start` (0.3) and `div` (5). With no `base_lr`, a learner whose
