@@ -72,12 +72,14 @@ class Contest:
     theirs: float  # the baseline's mean
     ours: float
     interval: Interval | None  # of the model's lead
+    had_training_rows: bool  # without them, the strongest baselines are missing
 
     @classmethod
     def of(cls, scores: np.ndarray, baselines: pd.DataFrame) -> "Contest":
         name = str(baselines.mean().idxmax())
         theirs = baselines[name].to_numpy()
-        return cls(name, float(theirs.mean()), float(scores.mean()), change_interval(theirs, scores))
+        had_training_rows = any(learned in baselines for learned in LEARNED_BASELINES)
+        return cls(name, float(theirs.mean()), float(scores.mean()), change_interval(theirs, scores), had_training_rows)
 
     @property
     def is_won(self) -> bool:
@@ -86,7 +88,8 @@ class Contest:
     @property
     def their_score(self) -> str:
         "A sentence on what the baseline scores."
-        return f"The best baseline with no model, {self.baseline}, scores {self.theirs:.3f}."
+        lacking = "no model" if self.had_training_rows else "no model and no training rows"
+        return f"The best baseline with {lacking}, {self.baseline}, scores {self.theirs:.3f}."
 
     @property
     def sentence(self) -> str:

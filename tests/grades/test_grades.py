@@ -169,7 +169,9 @@ def test_a_classifier_stands_beside_a_labeller_and_on_its_card_without_text(tok)
     folder = learn.save_pretrained("out")
     assert "| TF-IDF classifier | 1 |" in (folder / "README.md").read_text(encoding="utf-8")
     assert "cats" not in (folder / ".fastlm.json").read_text(encoding="utf-8")
-    assert "TF-IDF classifier" not in load_lm(folder).grade(rows[48:]).baselines
+    reopened = load_lm(folder).grade(rows[48:])
+    assert "TF-IDF classifier" not in reopened.baselines
+    assert "The best baseline with no model and no training rows, commonest answer, scores 0.333" in str(reopened)
 
 
 def absolute_error(answer, reference):
