@@ -20,7 +20,7 @@ from ..lm.evaluation import evaluate_loader
 from ..review.passages import sample_of
 from ..runtime.basics import Options
 from ..runtime.distributed import run_on_main, world_size
-from ..runtime.messages import notice
+from ..runtime.messages import in_shell, notice
 from .best_weights import BestState, BestWeights, TableRow, duration
 from .clock import Clock
 from .metrics import noise_of
@@ -206,7 +206,8 @@ class Tuning(BestWeights):
         if self.n_steps < self.recipe.max_steps:
             reason, more = "It stopped as the time was up", "more time"
         else:
-            reason, more = "It stopped at the end of its schedule", "a further fine_tune()"
+            reason = "It stopped at the end of its schedule"
+            more = "a further run" if in_shell() else "a further fine_tune()"
         if self.was_improving:
             return f"{reason}. Validation had not levelled off, so {more} may help."
         return f"{reason}. Validation had levelled off, so {more} is unlikely to help."

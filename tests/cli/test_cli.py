@@ -213,3 +213,9 @@ def test_help_opens_with_examples_that_parse_and_a_dozen_flags(capsys):
             for name in {"corpus", "data.csv", "test.csv", "new.csv"} & {*words}:
                 Path(name).touch()
             assert make_parser().parse_args(words).command == command
+
+
+def test_the_command_gives_no_advice_in_python(cli, questions):
+    said = cli("train qa.csv --model base --out out --bs 2 --chat-template none")[2]
+    assert "so a further run" in said
+    assert "fine_tune()" not in said
