@@ -22,8 +22,8 @@ from .messages import Printable, printable, say
 _has_bar = ContextVar("has_bar", default=False)
 
 
-def progress(label: str, total: int | None, unit: str, done: int = 0) -> tqdm:
-    "Return a bar that removes itself when done."
+def progress(label: str, total: int | None, unit: str, done: int = 0, delay: float = 0.5) -> tqdm:
+    "Return a bar that appears after `delay` seconds, and removes itself when done."
     file = sys.stdout if in_notebook() else sys.stderr
     watched = is_main_process() and (in_notebook() or file.isatty()) and not _has_bar.get()
     return tqdm(
@@ -35,14 +35,14 @@ def progress(label: str, total: int | None, unit: str, done: int = 0) -> tqdm:
         file=file,
         disable=not watched,
         leave=False,
-        delay=0.5,
+        delay=delay,
     )
 
 # %% ../../nbs/runtime/04_display.ipynb #0fe029a7
 @contextmanager
 def stages(label: str, n_stages: int) -> Iterator[Callable[[str], None]]:
     "Show one bar for a whole job. Yield a function that is called with the name of each stage as it begins."
-    with progress(label, n_stages, "stage", done=0) as bar:
+    with progress(label, n_stages, "stage", delay=0) as bar:  # tqdm never erases what was drawn during a delay
 
         def begin(name: str) -> None:
             bar.set_postfix_str(name, refresh=False)
