@@ -43,8 +43,10 @@ def valid_losses(learn):
 
 
 @pytest.mark.parametrize("options", [{}, {"lora": 2}])
-def test_it_ends_on_its_best_weights(dls, base, options, capsys):
-    learn = tuner(dls, base, lr=0.1, **options)
+def test_it_ends_on_its_best_weights(dls, options, capsys):
+    base = learner(dls, settings=TINY)
+    base.fit(2, 3e-2)  # adapters can learn nothing between random embeddings
+    learn = tuner(dls, base.save_pretrained("base"), **options)
     before = learn.validate()[0]
     learn.fine_tune()
     losses = valid_losses(learn)
