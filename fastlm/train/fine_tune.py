@@ -79,7 +79,6 @@ def _workload(learn: Run, cbs: Callbacks, minutes: float | None) -> Workload:
         origin=learn.lm.origin,
         tokens_in_time=guessed_tokens(learn.lm.model, learn.dls.device, minutes),
         n_processes=world_size(),
-        drop_mult=learn.drop_mult,
     )
 
 # %% ../../nbs/train/29_fine_tune.ipynb #1e1f5b57

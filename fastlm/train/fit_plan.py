@@ -71,7 +71,6 @@ class Fit:
     replay: Replay | None = None
     scaler: torch.amp.GradScaler | None = None
     grad_clip: float | None = None
-    noise: float = 0.0  # on the input embeddings; a callback may set it
     by_steps: bool = False  # whether the table counts steps and not epochs
     grouping: str = "alternating"  # of rows into batches; see the layouts
     first: int = 0  # the step to start from

@@ -24,7 +24,6 @@ class Workload:
     origin: Origin = Origin()
     tokens_in_time: float = math.inf  # a guess at how many can be trained on before a deadline
     n_processes: int = 1
-    drop_mult: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -38,12 +37,6 @@ class Recipe:
     valid_every: int  # steps
     patience: int  # steps without progress that end the run
     blend: float  # the share of the change from the starting weights that is kept
-    noise: float = 0.0  # on the input embeddings in a run of six passes, as a share of their size
-
-    def noise_for(self, total: int) -> float:
-        "Return the noise for a run of `total` steps. It grows from none at two passes to all of it at six."
-        share = min(1, max(0, (total / self.per_pass - 2) / 4))
-        return round(self.noise * share, 1)  # a compiled model is compiled again for each value
 
     def __str__(self) -> str:
         passes = f"{self.max_steps / self.per_pass:.3g}"
@@ -80,12 +73,6 @@ def _blend(work: Workload) -> float:
     millions = work.n_train * work.row_tokens / 1e6
     return round(1 - 0.25 / (1 + millions / 2), 2)
 
-# %% ../../nbs/train/26_recipe.ipynb #a16130f6
-def _noise(work: Workload) -> float:
-    if work.kind != "chats" or work.origin.is_new or work.origin.is_retokenized:
-        return 0.0  # it has been measured only on the answers of pretrained models
-    return 0.4 * work.drop_mult  # well short of making one token look like another
-
 # %% ../../nbs/train/26_recipe.ipynb #3e7c00b0
 def recipe_for(work: Workload) -> Recipe:
     rows = _rows_per_step(work)
@@ -98,7 +85,7 @@ def recipe_for(work: Workload) -> Recipe:
     patience = per_pass * (2 if work.kind == "chats" else 1)  # a figure from a few answers is noisier
     if work.origin.is_new:
         patience = max(patience, 100)  # its loss rests on plateaus
-    return Recipe(rows, per_pass, max_steps, n_valid, valid_every, patience, _blend(work), _noise(work))
+    return Recipe(rows, per_pass, max_steps, n_valid, valid_every, patience, _blend(work))
 
 # %% ../../nbs/train/26_recipe.ipynb #dd1b7989
 def rate_factor(step: int, total: int, stalled_at: int | None = None) -> float:

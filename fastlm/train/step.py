@@ -17,7 +17,7 @@ from fastai.learner import Learner
 from torch import Tensor
 
 from ..lm.network import Forward, Prediction
-from ..models.layers import noisy_embeddings, without_dropout
+from ..models.layers import without_dropout
 from ..models.notes import notes_of
 from ..models.parts import Model, unwrap_peft
 from ..objectives.dpo import Reference
@@ -107,8 +107,7 @@ class Step:
                 scale = fit.loss_scale(share)
                 with gradient_sync(fit.replicas, now=part is parts[-1]):
                     forward = partial(self._forward, fit.forward, part, fit.logits_were_read, scale)
-                    with noisy_embeddings(self.stage.lm.model, fit.noise):
-                        learn.loss_grad, extra_loss = fit.replicas(forward)
+                    learn.loss_grad, extra_loss = fit.replicas(forward)
                     learn("after_loss")
                     with_events(learn, "backward", partial(self._backward, extra_loss, scale), CancelBackwardException)
                 loss += learn.loss.detach() * share

@@ -89,7 +89,6 @@ class Tuning(BestWeights):
     def _follow(self, recipe: Recipe, total: int) -> None:
         fit = self.learn.active_fit
         self.recipe, fit.total, fit.per_epoch = recipe, total, recipe.valid_every
-        fit.noise = recipe.noise_for(total)
         self.learn.n_epoch = fit.n_epoch
 
     @property

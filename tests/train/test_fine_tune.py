@@ -6,12 +6,11 @@ import os
 import signal
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
-from fastai.callback.core import Callback, CancelFitException
+from fastai.callback.core import Callback
 from fastai.callback.tracker import ReduceLROnPlateau, SaveModelCallback
 from helpers import LINES, Fail, learner, loaders, same, weights
 from hypothesis import given, settings
@@ -189,40 +188,6 @@ def test_it_trains_on_the_rows_as_they_are(tok, base, constructor):
     assert seen == {tuple(x.tolist()) for x, _ in dls.train_ds}
 
 
-def first_loss(learn, fit):
-    "The loss of the first step of `fit`, which is stopped there. Every call draws the same rows."
-    losses = []
-
-    def stop(cb):
-        losses.append(cb.loss.item())
-        raise CancelFitException
-
-    fit(cbs=Callback(before_step=stop))
-    learn.dls.train.passes = 0
-    return losses[0]
-
-
-@pytest.mark.filterwarnings("ignore:This fit took no optimizer step")
-@pytest.mark.parametrize("options", [{}, {"lora": 2}, {"compile": {"backend": "eager"}}, {"drop_mult": 0}])
-def test_only_the_steps_of_fine_tune_on_answers_have_noise(tok, options):
-    base = learner(loaders(tok), settings={"n_layer": 1})
-    base.fit(2, 3e-2)
-    dls = CausalLMDataLoaders.from_chats(LABELLED[:54], tok, LABELLED[54:], bs=4, seq_len=64)
-    learn = tuner(dls, base.save_pretrained("base"), **options)
-    plain = first_loss(learn, partial(learn.fit, 1))
-    has_noise = "drop_mult" not in options
-    assert (first_loss(learn, learn.fine_tune) != plain) == has_noise
-    assert first_loss(learn, partial(learn.fit, 1)) == plain
-
-
-def test_a_run_that_the_clock_cuts_short_has_no_noise(tok, base, ticking):
-    dls, noises = CausalLMDataLoaders.from_chats(LABELLED[:64], tok, LABELLED[64:], bs=2, seq_len=64), []
-    learn = tuner(dls, base, cbs=ticking())
-    learn.fine_tune(minutes=0.5, cbs=Callback(before_step=lambda cb: noises.append(cb.active_fit.noise)))
-    assert len(noises) > 10
-    assert not any(noises[2:])  # the clock needs two steps to measure
-
-
 def test_preferences_are_learned(tok, base):
     learn = tuner(CausalLMDataLoaders.from_preferences(PAIRS[:20], tok, PAIRS[60:]), base)
     learn.fine_tune()
@@ -360,11 +325,10 @@ def test_a_run_that_reaches_its_end_still_stays_near_its_start(tok, base, tickin
     assert not same(last, start)
 
 
-@pytest.mark.parametrize("minutes, on_answers", [(None, False), (0.5, False), (None, True)])
-def test_a_resumed_run_is_the_same_run(tok, base, minutes, on_answers, ticking):
+@pytest.mark.parametrize("minutes", [None, 0.5])
+def test_a_resumed_run_is_the_same_run(tok, base, minutes, ticking):
     def run(folder, *cbs):
-        dls = CausalLMDataLoaders.from_chats(LABELLED[:12], tok, LABELLED[64:], seed=0) if on_answers else loaders(tok)
-        learn = tuner(dls, base, cbs=[CheckpointCallback(folder, 7), *cbs])
+        learn = tuner(loaders(tok), base, cbs=[CheckpointCallback(folder, 7), *cbs])
         learn.fine_tune(minutes=minutes)
         return learn
 
