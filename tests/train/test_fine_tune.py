@@ -44,9 +44,9 @@ def valid_losses(learn):
 
 @pytest.mark.parametrize("options", [{}, {"lora": 2}])
 def test_it_ends_on_its_best_weights(dls, options, capsys):
-    base = learner(dls, settings=TINY)
-    base.fit(2, 3e-2)  # adapters can learn nothing between random embeddings
-    learn = tuner(dls, base.save_pretrained("base"), **options)
+    pretrained = learner(dls, settings=TINY)
+    pretrained.fit(2, 3e-2)  # the `base` fixture is still so near random that adapters barely lower its loss
+    learn = tuner(dls, pretrained.save_pretrained("base"), **options)
     before = learn.validate()[0]
     learn.fine_tune()
     losses = valid_losses(learn)
