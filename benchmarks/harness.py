@@ -17,10 +17,11 @@ Result = dict[str, Any]
 
 def run(job: str, launcher: Sequence[str] = (), env: dict[str, str] | None = None, **options: Any) -> Result:
     "What `job`, given as 'module.function', returns, with its peak resident memory in `peak_mb`."
+    import_path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
     with tempfile.TemporaryDirectory() as scratch:
         env = (
             os.environ
-            | {"FASTLM_CACHE": scratch, "HF_DATASETS_CACHE": scratch, "PYTHONPATH": str(Path(__file__).parents[1])}
+            | {"FASTLM_CACHE": scratch, "HF_DATASETS_CACHE": scratch, "PYTHONPATH": import_path}
             | (env or {})
         )
         command = [sys.executable, *launcher, "-m", "benchmarks.harness", job, json.dumps(options)]
