@@ -145,7 +145,8 @@ def free_memory(device: torch.device) -> int:
         return psutil.virtual_memory().available
     card = torch.get_device_module(device)
     free, total = card.mem_get_info(device)
-    share = card.get_per_process_memory_fraction(device) if hasattr(card, "get_per_process_memory_fraction") else 1
+    has_limit = hasattr(card, "get_per_process_memory_fraction")
+    share = card.get_per_process_memory_fraction(device.index) if has_limit else 1  # it refuses a bare "cuda"
     return min(free + card.memory_reserved(device), int(share * total)) - card.memory_allocated(device)
 
 
@@ -163,9 +164,10 @@ def device_settings(device: torch.device) -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(False)
         if capabilities(device).spills:
             card = torch.get_device_module(device)
-            undo.callback(card.set_per_process_memory_fraction, card.get_per_process_memory_fraction(device), device)
+            set_share = partial(card.set_per_process_memory_fraction, device=device.index)
+            undo.callback(set_share, card.get_per_process_memory_fraction(device.index))
             share = (free_memory(device) + card.memory_allocated(device)) / card.mem_get_info(device)[1]
-            card.set_per_process_memory_fraction(share, device)
+            set_share(share)
         yield
 
 # %% ../../nbs/runtime/05_devices.ipynb #82d8c2a1

@@ -25,7 +25,7 @@ def on_a_small_card(tmp_path_factory):
     if torch.__version__ < "2.10":
         pytest.skip("needs torch's backend in Python")
     folder = tmp_path_factory.mktemp("card")
-    env = {"USE_HUB_KERNELS": "NO", "CUDA_VISIBLE_DEVICES": "", "FASTLM_CACHE": str(folder), "OMP_NUM_THREADS": "1"}
+    env = {"USE_HUB_KERNELS": "NO", "FASTLM_CACHE": str(folder), "OMP_NUM_THREADS": "1"}
     done = python(Path(__file__).parents[1] / "support" / "small_card_job.py", cwd=folder, env=os.environ | env)
     return json.loads(done.stdout.splitlines()[-1])
 
@@ -48,6 +48,7 @@ def test_a_small_card(on_a_small_card):
     assert (large["left"], large["opened"]) == (0, "torch.bfloat16")
 
     assert on_a_small_card["on_windows"] == {"share": 0.5, "cudnn": False, "share after": 1, "cudnn after": True}
+    assert on_a_small_card["without_an_index"] == {"devices": ["sim:0"] * 2}
     assert on_a_small_card["on_apple"] == {"auto": "torch.float32", "bf16": "torch.bfloat16"}
     assert on_a_small_card["with_two_cards"]["said"].count("torchrun --nproc-per-node 2") == 1
     assert "device_map puts some of the model elsewhere" in on_a_small_card["with_two_cards"]["error"]

@@ -18,6 +18,11 @@ CROSSES = {aten.copy_, aten._to_copy, aten.index, aten.index_put_, aten._index_p
 counts = Counter()
 
 
+def require_index(device):
+    if isinstance(device, torch.device) and device.index is None:
+        raise ValueError(f"Expected a torch.device with a specified index or an integer, but got: {device}")
+
+
 class Backend:
     "The device's module, as `torch.cuda` is CUDA's."
 
@@ -41,9 +46,11 @@ class Backend:
         return self.total - self.memory_allocated(), self.total
 
     def get_per_process_memory_fraction(self, device=None):
+        require_index(device)
         return self.share
 
     def set_per_process_memory_fraction(self, share, device=None):
+        require_index(device)
         self.share = share
 
     def __getattr__(self, name):

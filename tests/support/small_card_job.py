@@ -98,6 +98,13 @@ def on_windows():
     return seen | {"share after": card.share, "cudnn after": torch.backends.cuda.cudnn_sdp_enabled()}
 
 
+def without_an_index():
+    CAPABILITIES["sim"] = Capabilities(pins_memory=False, spills=True)
+    learn = causal_lm_learner(loaders(TOK, device=DEVICE.type, bs=2, seq_len=8), "bf16", lora=2)
+    learn.fit_steps(1)
+    return {"devices": [str(lm.model.device) for lm in (learn.lm, load_lm("bf16", device=DEVICE.type))]}
+
+
 def on_apple():
     CAPABILITIES["sim"] = Capabilities(half_by_default=False, pins_memory=False, float64=False, guarded_step=False)
     learners = {precision: make(lora=2, precision=precision) for precision in ("auto", "bf16")}
@@ -119,6 +126,7 @@ if __name__ == "__main__":
         out_of_memory_in_a_step,
         weights_too_large,
         on_windows,
+        without_an_index,
         on_apple,
         with_two_cards,
     ):
