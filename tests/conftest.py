@@ -1,6 +1,10 @@
 import os
 import random
 
+# Most tests compare bits, and a GPU adds in no fixed order. It has to be hidden before fastai's import opens it.
+if not os.environ.get("FASTLM_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
 import pytest
 import torch
 from helpers import TEXT, loaders

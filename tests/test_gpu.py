@@ -1,15 +1,19 @@
-"""What only a GPU can show. They skip without one."""
+"""What only a GPU can show. `make gpu-check` runs these tests."""
 
 import os
 
 import pytest
 import torch
 from fastai.text.all import Callback
-from helpers import ARCHITECTURES, LINES, TEXT, Gradients, learner, loaders, needs_gpu, python
+from helpers import ARCHITECTURES, LINES, TEXT, Fail, Gradients, learner, loaders, needs_gpu, python
+from torch.nn.utils import parameters_to_vector
 
-from fastlm import GRPO, CausalLMDataLoaders, Graded, causal_lm_learner, load_lm, token_f1
+from fastlm import GRPO, CausalLMDataLoaders, CheckpointCallback, Graded, causal_lm_learner, chrf, load_lm, token_f1
+from tests.models.test_families import FAMILIES, published
+from tests.tokens.test_chats import FAQ, chats
 
 pytestmark = needs_gpu
+RECORDS = [{"prompt": line[:9], "completion": line[-6:]} for line in LINES]
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
@@ -69,8 +73,7 @@ def test_a_frozen_base_is_in_half_and_its_adapter_reopens(tok, precision, option
 
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
 def test_answers_replay_rewards_and_the_review(tok, precision):
-    records = [{"prompt": line[:9], "completion": line[-6:]} for line in LINES]
-    dls = CausalLMDataLoaders.from_chats(records, tok)
+    dls = CausalLMDataLoaders.from_chats(RECORDS, tok)
     first = learner(dls, "llama", {"max_position_embeddings": 128}, precision=precision)
     first.fit_steps(30)
     base = first.save_pretrained("base")
@@ -80,10 +83,49 @@ def test_answers_replay_rewards_and_the_review(tok, precision):
     )
     learn.fit_steps(3)
     assert learn.review().grades_before
-    prompts = CausalLMDataLoaders.from_prompts(records, tok, bs=2)
-    learn = causal_lm_learner(prompts, base, precision=precision, objective=GRPO(token_f1, max_new_tokens=8, beta=0.1))
+    prompts = CausalLMDataLoaders.from_prompts(RECORDS, tok, bs=2)
+    learn = causal_lm_learner(prompts, base, precision=precision, objective=GRPO(chrf, max_new_tokens=8, beta=0.1))
     learn.fit_steps(3)
     assert 0 <= learn.validate()[1] <= 1
+
+
+@pytest.mark.parametrize("kind", ["text", "chats", "rewards"])
+@pytest.mark.parametrize("options", [{}, {"lora": 2}])
+def test_a_resumed_fit_ends_near_an_unbroken_one(tok, kind, options):
+    def fit(*cbs):
+        torch.manual_seed(0)
+        dls, objective = loaders(tok), {}
+        if kind == "chats":
+            dls = CausalLMDataLoaders.from_chats(RECORDS, tok, seed=0)
+        if kind == "rewards":
+            dls = CausalLMDataLoaders.from_prompts(RECORDS, tok, bs=2, seed=0)
+            objective = {"objective": GRPO(chrf, max_new_tokens=8), "replay": True}
+        learn = causal_lm_learner(dls, "base", precision="fp32", **objective, **options)
+        learn.fit_steps(6, 1e-2, cbs=list(cbs))
+        return parameters_to_vector(learn.lm.model.parameters()).detach()
+
+    first = learner(CausalLMDataLoaders.from_chats(RECORDS, tok), settings={"resid_pdrop": 0.1})
+    first.save_pretrained("base")
+    with pytest.raises(RuntimeError, match="crash"):
+        fit(CheckpointCallback("run", 2), Fail(3))
+    resumed, unbroken = fit(CheckpointCallback("run", 2), Fail(4)), fit()
+    # Adam makes a whole step of a gradient that is only rounding, so a few weights may differ.
+    assert resumed.isclose(unbroken, atol=1e-5).float().mean() > 0.99
+
+
+@pytest.mark.filterwarnings("ignore:The experts", "ignore:.* answers were cut")
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_with_the_gpus_defaults_is_near_the_cpu(tok, name):
+    published(name, tok)
+    losses, gradients = [], []
+    for device in ("cpu", "cuda"):
+        learn, seen = causal_lm_learner(chats(FAQ[:6], tok, device=device), "base"), Gradients()
+        learn.fit(1, cbs=seen)
+        losses.append(learn.evaluate(TEXT[:99]).loss)
+        gradients.append(parameters_to_vector(seen.kept[0].values()).cpu())
+    assert losses[1] == pytest.approx(losses[0], abs=0.02)
+    assert torch.cosine_similarity(*gradients, dim=0) > 0.99
+    assert len(learn.answer(["a", "the cat sat"], max_new_tokens=3)) == 2
 
 
 def test_what_a_gpu_stored_opens_without_one(tok):

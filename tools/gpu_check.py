@@ -1,5 +1,6 @@
 """Run the GPU tests and a short benchmark beside Trainer, and print a block to paste into an issue."""
 
+import os
 import platform
 import subprocess
 import sys
@@ -19,7 +20,7 @@ if not torch.cuda.is_available():
     sys.exit("torch sees no GPU here. On Colab, choose one under Runtime, Change runtime type.")
 print("Running the GPU tests, then the benchmark: about ten minutes.", file=sys.stderr)
 command = [sys.executable, "-m", "pytest", "-m", "gpu", "-q", "--tb=line", "--disable-warnings"]
-tests = subprocess.run(command, cwd=root, capture_output=True, text=True)
+tests = subprocess.run(command, cwd=root, env=os.environ | {"FASTLM_TEST_GPU": "1"}, capture_output=True, text=True)
 precision = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 print(f"```\n{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}, {platform.platform()}")
 print(*(f"{name} {version(name)}" for name in ("fastlm", "torch", "transformers", "fastai")), sep=", ")

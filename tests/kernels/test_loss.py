@@ -79,9 +79,12 @@ def test_scores(device, k):
         logits = linear(*inputs)
         targets[:5] = logits[:5].argmax(1)
         kept, best = logits.clone(), logits.log_softmax(1).topk(min(k, 301))
-        wanted = [-cross_entropy(logits, targets, reduction="none"), logits.argmax(1) == targets, *best[::-1]]
-        torch.testing.assert_close(head_scores(*inputs, targets, k), wanted)
-        torch.testing.assert_close(logit_scores(logits, targets, k), wanted)
+        wanted = [-cross_entropy(logits, targets, reduction="none"), logits.argmax(1) == targets, best.values]
+        for scores in (head_scores(*inputs, targets, k), logit_scores(logits, targets, k)):
+            logprobs, is_right, ids, top = scores
+            torch.testing.assert_close([logprobs, is_right, top], wanted)
+            # Tokens that tie within rounding may come in either order.
+            torch.testing.assert_close(kept.log_softmax(1).gather(1, ids), best.values)
     assert torch.equal(logits, kept)
 
 

@@ -4,6 +4,7 @@ import gc
 import io
 import json
 import os
+import shutil
 import weakref
 from pathlib import Path
 
@@ -37,7 +38,7 @@ LIMITS = {
 def test_every_path_runs_on_a_simulated_accelerator():
     done = python(
         Path(__file__).parents[1] / "support" / "simulated_job.py",
-        env=os.environ | {"USE_HUB_KERNELS": "NO", "CUDA_VISIBLE_DEVICES": ""},
+        env=os.environ | {"USE_HUB_KERNELS": "NO"},
     )
     results = json.loads(done.stdout.splitlines()[-1])
     for name, limits in LIMITS.items():
@@ -100,7 +101,7 @@ def test_decoding_fits_the_free_memory_and_remembers_what_did_not(dls, monkeypat
     assert max(sizes) > 4
 
 
-@pytest.mark.skipif(torch.cuda.is_available() or os.name == "nt", reason="needs a shell, and no working GPU")
+@pytest.mark.skipif(bool(shutil.which("nvidia-smi")) or os.name == "nt", reason="needs a shell, and no GPU")
 def test_a_card_that_torch_cannot_use_is_named_once(tmp_path):
     (smi := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Tesla T4'\n")
     smi.chmod(0o755)

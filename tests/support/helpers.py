@@ -49,7 +49,10 @@ HARD = [
 ]
 EOT = "<|endoftext|>"
 ARCHITECTURES = ["gpt2", "llama", "neox", "gru"]
-needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+needs_gpu = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and FASTLM_TEST_GPU=1"),
+]
 
 
 def config(name="gpt2", **overrides):

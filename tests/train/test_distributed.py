@@ -34,7 +34,7 @@ def test_two_nodes_match_one_process_and_a_dead_rank_ends_the_job(tmp_path):
             tmp_path,
             "die",
         ]
-        env = os.environ | {"FASTLM_CACHE": str(folder / "cache"), "CUDA_VISIBLE_DEVICES": ""}
+        env = os.environ | {"FASTLM_CACHE": str(folder / "cache")}
         nodes.append(
             subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
         )
@@ -73,15 +73,7 @@ def strip(steps):
 def test_the_command_line_under_torchrun():
     write({"a.txt": TEXT})
     flags = "train corpus --new-model tiny --out out --steps 3 --seq-len 16 --checkpoint-every 2".split()
-    done = python(
-        *TORCHRUN,
-        free_port(),
-        "--nproc-per-node=2",
-        "-m",
-        "fastlm",
-        *flags,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-    )
+    done = python(*TORCHRUN, free_port(), "--nproc-per-node=2", "-m", "fastlm", *flags)
     assert done.stdout.count("perplexity") == 1 == len(list(Path("cache").rglob("*.pack"))) and load_lm("out").generate(
         "a", 2
     ).startswith("a")
@@ -115,7 +107,7 @@ def test_a_sharded_fit_under_accelerate_resumes_exactly_and_saves_a_plain_folder
         f"-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {free_port().split('=')[1]}"
     )
     paths = os.pathsep.join([str(Path(__file__).parents[1] / "support"), *sys.path])
-    python(*launch.split(), "job.py", env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": paths})
+    python(*launch.split(), "job.py", env=os.environ | {"PYTHONPATH": paths})
     assert len(list(Path("run").glob("*.shards"))) == 2
     for folder in ("out", "run"):
         assert load_lm(folder).evaluate(TEXT).loss == pytest.approx(float(Path("loss.txt").read_text()), abs=1e-5)
