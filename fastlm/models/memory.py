@@ -32,12 +32,14 @@ class Sizes:
     n_weights: int
     n_linear: int  # of those, the ones that four bits are for
     n_per_rank: int  # that LoRA adds
+    n_head: int
 
     @classmethod
     def of(cls, model: Model) -> "Sizes":
         shapes = [model.get_submodule(name).weight.shape for name in layers_to_round(model)]
         n_weights = sum(p.numel() for p in model.parameters())
-        return cls(n_weights, sum(shape.numel() for shape in shapes), sum(map(sum, shapes)))
+        n_head = model.get_input_embeddings().weight.numel()  # the same, and there even if the model lacks a head
+        return cls(n_weights, sum(shape.numel() for shape in shapes), sum(map(sum, shapes)), n_head)
 
     def to_hold(self, n_bytes: int, four_bits: bool = False) -> int:
         "Return the bytes of the weights, where one that is not in four bits has `n_bytes`."
@@ -48,7 +50,8 @@ class Sizes:
         "Return the bytes of the weights, and of a gradient and Adam's two moments for each that trains."
         if lora is None:
             return 16 * self.n_weights
-        return self.to_hold(base_bytes, four_bits) + 16 * lora * self.n_per_rank
+        head_copy = 2 * self.n_head if base_bytes == 2 else 0  # the loss makes it, however small the batch
+        return self.to_hold(base_bytes, four_bits) + head_copy + 16 * lora * self.n_per_rank
 
 # %% ../../nbs/models/11_memory.ipynb #ebf68a7b
 def amount(n_bytes: int) -> str:

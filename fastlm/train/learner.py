@@ -67,7 +67,7 @@ from .parts import check_objective, default_objective, join_parts, prepare, spli
 from .planning import Steps, plan_fit
 from .precision import Precision
 from .review_subject import base_of, subject_of
-from .room import check_room, leave_device
+from .room import check_room, leave_device, refusing_without_room
 from .run import NO_BATCH, Lasting, Loaders, Run
 from .save_load import File, load_into, save_learner
 from .sharding import shard_model
@@ -456,10 +456,11 @@ class CausalLMLearner(Schedules, Devices, Judging, Predicting, Saving):
         settings = {"loss_func": TokenLoss(), "opt_func": FusedAdamW, "splitter": split_layers, "train_bn": False}
         settings |= default_settings(lm, layout, own_groups=bool(learner_kwargs.get("splitter")))
         settings |= {name: value for name, value in learner_kwargs.items() if value is not None}
-        if not shard:
-            self.precision.give_to(lm.model, dls.device)
-            lm.model.to(dls.device)
-        network = Network(lm.model)
+        with refusing_without_room(lm.model, dls.device):
+            if not shard:
+                self.precision.give_to(lm.model, dls.device)
+                lm.model.to(dls.device)
+            network = Network(lm.model)
         self.lasting = Lasting(StartingModel(lm), replaying)
         if shard:  # which takes it to the device a block at a time
             shard_model(lm.model, dls.device)

@@ -37,6 +37,11 @@ def test_a_small_card(on_a_small_card):
     assert refused["left"] < 0.01
     assert [*refused["saved"], refused["opened"]] == ["torch.bfloat16"] * 2
 
+    advised = on_a_small_card["advice_for_a_large_head"]
+    assert re.fullmatch(r"The model has no room to run\. Its weights need .* Pass lora=8, with .*", advised["advice"])
+    assert advised["left"] < 0.01
+    assert advised["error"] == "None"
+
     failed = on_a_small_card["out_of_memory_in_a_step"]
     assert "lora=8" in failed["error"]
     assert failed["left"] < 0.01

@@ -11,8 +11,10 @@ from fastai.callback.core import Callback
 from helpers import TEXT, config, loaders
 from safetensors.torch import load_file
 from simulated import DEVICE, card
+from transformers import LlamaForCausalLM
 
 from fastlm import CausalLM, causal_lm_learner, load_lm, train_tokenizer
+from fastlm.models.memory import Sizes
 from fastlm.runtime.devices import CAPABILITIES, Capabilities, notice_idle_cards
 
 torch.__future__.set_swap_module_params_on_conversion(True)
@@ -58,6 +60,18 @@ def refused_and_then_advised():
         "saved": [*formats],
         "opened": str(load_lm("merged", device=DEVICE).model.dtype),
     }
+
+
+def advice_for_a_large_head():
+    "Try full tuning, and then LoRA, on the smallest card for which LoRA is advised."
+    shape = config("llama", num_hidden_layers=2, hidden_size=256, vocab_size=20_000, tie_word_embeddings=True)
+    model = LlamaForCausalLM(shape)
+    CausalLM(model, TOK).save_pretrained("large head", dtype="bf16")
+    card.total = int(1.21 * Sizes.of(model).to_train(lora=8))
+    advice = error_of(lambda: make("large head"))  # its weights fit in fp32, but not beside their rounded copies
+    left = left_on_card()
+    error = error_of(lambda: make("large head", lora=8).fit_steps(2))
+    return {"advice": str(advice), "left": left, "error": str(error)}
 
 
 def out_of_memory_in_a_step():
@@ -123,6 +137,7 @@ if __name__ == "__main__":
     results = {}
     for case in (
         refused_and_then_advised,
+        advice_for_a_large_head,
         out_of_memory_in_a_step,
         weights_too_large,
         on_windows,
