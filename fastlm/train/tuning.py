@@ -17,6 +17,7 @@ from torch import Tensor
 from ..data.layouts import Selection
 from ..data.loader import TokenLoader
 from ..lm.evaluation import evaluate_loader
+from ..review.checks import is_clearly_above
 from ..review.passages import sample_of
 from ..runtime.basics import Options
 from ..runtime.distributed import run_on_main, world_size
@@ -144,24 +145,28 @@ class Tuning(BestWeights):
         fit, losses = self.learn.active_fit, [row["valid_loss"] for row in recorder_of(self.learn).rows]
         has_risen = bool(losses) and losses[-1] > min(self.first["valid_loss"], *losses)
         if self.start and self.recipe.blend == 1 and fit.done == fit.total and has_risen:
-            self._blend_below_start()
+            self._blend_if_overfitted(lowest=min(losses))
         self._blend(True)
 
-    def _blend_below_start(self) -> None:
-        "Move the last weights back towards the start, until their loss is below its loss or half of the way."
-        for share in (0.75, 0.5):
-            if evaluate_loader(self.learn.model, self.learn.active_fit.valid).loss < self.first["valid_loss"]:
-                break
-            self._blend(False)
-            self.recipe = replace(self.recipe, blend=share)
-            self._blend(True)
-        if self.is_blended:
-            notice(f"The loss ended above its start, so {self.recipe.blend:.0%} of the change is tried.")
+    def _blend_if_overfitted(self, lowest: float) -> None:
+        "Move the last weights back towards the start if their loss is above its loss, or clearly above the `lowest`."
+        loss, start_loss = self._valid_loss(), self.first["valid_loss"]
+        if loss < start_loss and not is_clearly_above(loss, lowest):
+            return
+        self._blend_at(0.75)
+        if self._valid_loss() >= start_loss:
+            self._blend_at(0.5)
+        notice(f"The loss ended above its lowest, so {self.recipe.blend:.0%} of the change is tried.")
+
+    def _valid_loss(self) -> float:
+        return evaluate_loader(self.learn.model, self.learn.active_fit.valid).loss
+
+    def _blend_at(self, share: float) -> None:
+        self._blend(False)
+        self.recipe = replace(self.recipe, blend=share)
+        self._blend(True)
 
     def keep_weights(self) -> None:
-        loss = recorder_of(self.learn).rows[-1]["valid_loss"]
-        if self.recipe.blend == 1 and loss < self.first["valid_loss"] / 2:  # from there it will not climb back
-            self.start = None
         if self.weights is self.start:  # until now one copy was both
             self.weights = None
         super().keep_weights()

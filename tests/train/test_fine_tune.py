@@ -158,9 +158,24 @@ def test_last_weights_with_a_loss_above_the_start_move_back_towards_it(tok, caps
 
     ends = []
     learn.fine_tune(cbs=Callback(after_train=lambda _: last.update(weights(learn)), after_validate=note_the_end))
-    assert "ended above its start, so 50% of the change is tried" in capsys.readouterr().err
+    assert "ended above its lowest, so 50% of the change is tried" in capsys.readouterr().err
     torch.testing.assert_close(ends[-1], {name: start[name].lerp(last[name], 0.5) for name in start})
     assert learn.validate()[0] <= learn.recorder.start_loss
+
+
+@pytest.mark.parametrize(("overfits", "share"), [(True, 0.75), (False, 1)])
+def test_only_a_loss_that_clearly_rose_again_moves_the_last_weights_back(tok, base, capsys, overfits, share):
+    rows = [{"text": line, "label": i % 2} for i, line in enumerate(LINES[:16])]
+    valid = [row | {"label": 1 - row["label"]} for row in rows] if overfits else rows
+    learn = tuner(CausalLMDataLoaders.from_labels(rows * 8, tok, valid, seq_len=64, seed=0), base, lr=1e-2)
+    start, last, validated = weights(learn), {}, {}
+    notes = Callback(
+        after_train=lambda _: last.update(weights(learn)), after_validate=lambda _: validated.update(weights(learn))
+    )
+    learn.fine_tune(cbs=notes)
+    assert max(valid_losses(learn)) < learn.recorder.start_loss
+    assert ("of the change is tried" in capsys.readouterr().err) == (share < 1)
+    torch.testing.assert_close(validated, {name: start[name].lerp(last[name], share) for name in start})
 
 
 def test_a_better_grade_outranks_a_lower_loss(tok, base):
