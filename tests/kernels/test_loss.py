@@ -83,7 +83,8 @@ def test_scores(device, k):
         for scores in (head_scores(*inputs, targets, k), logit_scores(logits, targets, k)):
             logprobs, is_right, ids, top = scores
             torch.testing.assert_close([logprobs, is_right, top], wanted)
-            # Tokens that tie within rounding may come in either order.
+            if device == "cpu":  # on a GPU, tokens that tie within rounding may come in either order
+                torch.testing.assert_close(ids, best.indices)
             torch.testing.assert_close(kept.log_softmax(1).gather(1, ids), best.values)
     assert torch.equal(logits, kept)
 
