@@ -32,13 +32,13 @@ class Sizes:
     n_weights: int
     n_linear: int  # of those, the ones that four bits are for
     n_per_rank: int  # that LoRA adds
-    n_head: int
+    n_head: int  # in the output layer
 
     @classmethod
     def of(cls, model: Model) -> "Sizes":
         shapes = [model.get_submodule(name).weight.shape for name in layers_to_round(model)]
         n_weights = sum(p.numel() for p in model.parameters())
-        n_head = model.get_input_embeddings().weight.numel()  # the same, and there even if the model lacks a head
+        n_head = model.get_input_embeddings().weight.numel()  # as many as in the head, which a model may lack
         return cls(n_weights, sum(shape.numel() for shape in shapes), sum(map(sum, shapes)), n_head)
 
     def to_hold(self, n_bytes: int, four_bits: bool = False) -> int:
@@ -47,7 +47,7 @@ class Sizes:
         return n_bytes * (self.n_weights - n_rounded) + round(0.52 * n_rounded)  # with each block's scale
 
     def to_train(self, lora: int | None = None, four_bits: bool = False, base_bytes: int = 2) -> int:
-        "Return the bytes of the weights, and of a gradient and Adam's two moments for each that trains."
+        "Return the bytes of the weights, their gradients and Adam's moments, and under LoRA a copy of the head."
         if lora is None:
             return 16 * self.n_weights
         head_copy = 2 * self.n_head if base_bytes == 2 else 0  # the loss makes it, however small the batch

@@ -149,7 +149,7 @@ class Tuning(BestWeights):
         self._blend(True)
 
     def _blend_if_overfitted(self, lowest: float) -> None:
-        "Move the last weights back towards the start if their loss is above its loss, or clearly above the `lowest`."
+        "Move the last weights towards the start if their loss is above the starting loss, or clearly above `lowest`."
         loss, start_loss = self._valid_loss(), self.first["valid_loss"]
         if loss < start_loss and not is_clearly_above(loss, lowest):
             return
